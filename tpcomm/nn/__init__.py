@@ -1,14 +1,15 @@
 """Parallel layers, the layouts of their parameters, and sharding for existing models."""
 
+from tpcomm.nn.activation_checkpointing import keep_collectives
+from tpcomm.nn.clipping import clip_grad_norm_
 from tpcomm.nn.convert import parallelize
 from tpcomm.nn.gradients import sum_gradients
 from tpcomm.nn.layout import Layout, layouts
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tpcomm.nn.plan import Style
-from tpcomm.nn.recompute import keep_collectives
 from tpcomm.nn.split import HeadSplit, Split
+from tpcomm.nn.state_dict import full_state_dict
 from tpcomm.nn.vocab import VocabParallelEmbedding, vocab_parallel_cross_entropy
-from tpcomm.nn.whole import clip_grad_norm_, full_state_dict
 
 __all__ = [
     "ColumnParallelLinear",

@@ -6,10 +6,10 @@ from typing import TypeVar
 from torch import nn
 
 from tpcomm.communicator import Communicator
-from tpcomm.nn.agreement import share_rng, share_state
 from tpcomm.nn.decoders import Decoder
 from tpcomm.nn.layout import model_comm
 from tpcomm.nn.plan import Plan, Sharding
+from tpcomm.nn.replication import share_rng, share_state
 
 Model = TypeVar("Model", bound=nn.Module)
 

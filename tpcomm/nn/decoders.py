@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
-from tpcomm.nn.agreement import share_rng
 from tpcomm.nn.plan import Style
-from tpcomm.nn.sharded import ShardedLayer
+from tpcomm.nn.replication import share_rng
+from tpcomm.nn.sharded_layer import ShardedLayer
 from tpcomm.nn.split import HeadSplit, Split
+from tpcomm.nn.state_dict import full_state_dict
 from tpcomm.nn.vocab import VocabParallelEmbedding
-from tpcomm.nn.whole import full_state_dict
 from tpcomm.ops.collectives import all_reduce_grad
 
 # A list, since look-alikes are not safe: OLMo 2's q_norm, for one, spans all the heads.

@@ -87,6 +87,8 @@ def recorded_layouts(module: nn.Module) -> dict[str, Layout]:
 
 def layouts(model: nn.Module) -> dict[str, Layout]:
     """The layout of each parameter, under every name it has. One with no record is replicated."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pass the model, which knows its layouts, not a {type(model).__name__}")
     found: dict[Tensor, Layout] = {}
     for path, module in model.named_modules():
         for name, layout in recorded_layouts(module).items():

@@ -9,7 +9,7 @@ from tpcomm import ops
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.nn.gradients import synced
 from tpcomm.nn.layout import Layout, recorded_layouts
-from tpcomm.nn.sharded import ShardedLayer, SplitLike
+from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.matmul import local_linear
 from tpcomm.ops.shapes import exchange_sizes
 from tpcomm.sharding import wrap_dim

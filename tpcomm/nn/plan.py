@@ -11,7 +11,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.nn.gradients import sum_gradients
 from tpcomm.nn.layout import Layout, recorded_layouts
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tpcomm.nn.sharded import ShardedLayer
+from tpcomm.nn.sharded_layer import ShardedLayer
 from tpcomm.nn.split import Split
 from tpcomm.nn.vocab import VocabParallelEmbedding
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tpcomm import ops
 from tpcomm.communicator import Communicator, Sizes, resolve
 from tpcomm.nn.layout import Layout
-from tpcomm.nn.sharded import ShardedLayer, SplitLike
+from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.library import runs_directly
 
 

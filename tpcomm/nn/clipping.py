@@ -1,4 +1,4 @@
-"""The unsharded model's gradient norm and state, from the shards."""
+"""`clip_grad_norm_`: the unsharded model's gradient norm, from the shards."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
-from tpcomm.nn.layout import Layout, layouts, model_comm
+from tpcomm.nn.layout import layouts, model_comm
 
 
 @torch.no_grad()
@@ -19,7 +19,7 @@ def clip_grad_norm_(
     comm: Communicator | None = None,
 ) -> Tensor:
     """Collective. Clips as torch does for the unsharded model, and returns that model's norm."""
-    records, norm_type = layouts(_checked(model)), float(norm_type)
+    records, norm_type = layouts(model), float(norm_type)
     comm = model_comm(model, comm)
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive, not {norm_type}")
@@ -45,32 +45,3 @@ def _norm(x: Tensor, norm_type: float) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = torch.linalg.vector_norm(x, norm_type, dim=-1, dtype=wide)
     return torch.linalg.vector_norm(rows, norm_type, dtype=torch.float64)
-
-
-def full_state_dict(
-    model: nn.Module, *, device: torch.types.Device = None, comm: Communicator | None = None
-) -> dict[str, Tensor]:
-    """Collective. The unsharded model's `state_dict`, on every rank. Tied weights stay one tensor.
-
-    With `device`, each tensor moves there once it is gathered, so a GPU holds one at a time.
-    A model that merged its checkpoint's weights cuts them apart again in `original_state`.
-    """
-    records = layouts(_checked(model))
-    comm = model_comm(model, comm)
-    by_parameter: dict[Tensor, Layout] = {p: records[name] for name, p in model.named_parameters()}
-    state, wholes = model.state_dict(keep_vars=True), {}
-    for name, local in state.items():
-        if not isinstance(local, Tensor):  # a module's extra state
-            continue
-        if local not in wholes:
-            layout = by_parameter.get(local)
-            whole = local.detach() if layout is None else layout.gather(local, comm)
-            wholes[local] = whole.to(device=device)
-        state[name] = wholes[local]
-    return getattr(model, "original_state", lambda unchanged: unchanged)(state)
-
-
-def _checked(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"pass the model, which knows its layouts, not a {type(model).__name__}")
-    return model
