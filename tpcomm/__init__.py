@@ -2,7 +2,11 @@
 
 import torch  # noqa: F401  (first, so that the extension shares torch's OpenMP runtime)
 
-from tpcomm import nn, process_group  # noqa: F401  (registers the torch.distributed backend)
+from tpcomm import (
+    integrations,
+    nn,
+    process_group,  # noqa: F401  (registers the torch.distributed backend)
+)
 from tpcomm.build import build_info
 from tpcomm.checkpoint import load, save
 from tpcomm.communicator import Communicator
@@ -21,6 +25,8 @@ from tpcomm.ops import (
 )
 from tpcomm.startup import init
 from tpcomm.work import Work
+
+nn.convert.planners.append(integrations.find_planner)
 
 __version__ = "0.1.0"
 

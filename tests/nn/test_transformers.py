@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import tpcomm
 from tests.nn.compare import assert_same_grads
 from tests.ops.compiling import compiled, dynamo_settings
+from tpcomm.integrations.transformers.plans import MODEL_TYPES
 from tpcomm.nn import keep_collectives
-from tpcomm.nn.decoders import MODEL_TYPES
 
 IDS = torch.randint(3, 33, (3, 2, 9), generator=torch.Generator().manual_seed(0))
 MASK = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])

@@ -1,17 +1,28 @@
 """`parallelize`: shards a model that was written for one process."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 from torch import nn
 
 from tpcomm.communicator import Communicator
-from tpcomm.nn.decoders import Decoder
 from tpcomm.nn.layout import model_comm
 from tpcomm.nn.plan import Plan, Sharding
 from tpcomm.nn.replication import share_rng, share_state
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+class Planner(Protocol):
+    """What a library's integration knows about one of its models."""
+
+    def plan(self) -> Plan: ...
+
+    def adapt(self) -> None: ...
+
+
+# The hook through which integrations, a layer above this one, supply plans. The package fills it.
+planners: list[Callable[[nn.Module, Communicator], Planner]] = []
 
 
 def parallelize(
@@ -26,15 +37,15 @@ def parallelize(
     comm = model_comm(model, comm)
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"a plan maps name patterns to styles; it is not a {type(plan).__name__}")
-    decoder = None
+    planner = None
     if plan is None:
-        decoder = Decoder(model, comm)
-        plan = decoder.plan()
+        planner = planners[0](model, comm)
+        plan = planner.plan()
     sharding = Sharding(model, plan, comm)
     share_state(model, comm)
     if any(isinstance(each, nn.modules.dropout._DropoutNd) and each.p for each in model.modules()):
         share_rng(comm)
     sharding.apply()
-    if decoder is not None:
-        decoder.adapt()
+    if planner is not None:
+        planner.adapt()
     return model

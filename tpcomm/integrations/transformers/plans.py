@@ -3,22 +3,17 @@
 transformers is not imported: the caller has brought the model.
 """
 
-import itertools
-import math
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
+from tpcomm.integrations.transformers.heads import fit_heads
+from tpcomm.integrations.transformers.methods import wrap_methods
 from tpcomm.nn.plan import Style
-from tpcomm.nn.replication import share_rng
 from tpcomm.nn.sharded_layer import ShardedLayer
 from tpcomm.nn.split import HeadSplit, Split
-from tpcomm.nn.state_dict import full_state_dict
 from tpcomm.nn.vocab import VocabParallelEmbedding
 from tpcomm.ops.collectives import all_reduce_grad
 
@@ -117,12 +112,8 @@ class Decoder:
         for block in (*self._attentions.values(), *self._mlps.values()):
             block.register_forward_pre_hook(partial(_enter_block, self._comm), with_kwargs=True)
         for block in self._attentions.values():
-            _fit_heads(block, self._heads.kv_index(self._comm.rank))
-        model = self._model
-        if hasattr(model, "generate"):
-            model.generate = partial(_generate, model, model.generate, self._comm)
-        if hasattr(model, "save_pretrained"):
-            model.save_pretrained = partial(_save, model, model.save_pretrained, self._comm)
+            fit_heads(block, self._heads.kv_index(self._comm.rank))
+        wrap_methods(self._model, self._comm)
 
 
 def _enter_block(comm: Communicator, block: nn.Module, args: tuple, kwargs: dict) -> tuple:
@@ -130,70 +121,6 @@ def _enter_block(comm: Communicator, block: nn.Module, args: tuple, kwargs: dict
     if args:
         return (all_reduce_grad(args[0], comm=comm), *args[1:]), kwargs
     return args, {**kwargs, "hidden_states": all_reduce_grad(kwargs["hidden_states"], comm=comm)}
-
-
-def _fit_heads(attention: Any, kv_index: list[int]) -> None:
-    """transformers wants equal groups of query heads, so KV heads repeat where they are not."""
-    group = math.gcd(*Counter(kv_index).values())
-    heads, kv_heads, held = len(kv_index), kv_index[::group], kv_index[-1] + 1
-    attention.num_key_value_groups = group
-    if hasattr(attention, "qkv_proj"):
-        attention.num_key_value_heads = len(kv_heads)
-        attention.config = _LocalConfig(attention.config, heads)
-        keys, values = ([at + head for head in kv_heads] for at in (heads, heads + held))
-        picks = {attention.qkv_proj: list(itertools.chain(range(heads), keys, values))}
-    else:
-        picks = {attention.k_proj: kv_heads, attention.v_proj: kv_heads}
-    if len(kv_heads) > held:
-        for projection, index in picks.items():
-            projection.register_forward_hook(partial(_pick_heads, index, attention.head_dim))
-
-
-def _pick_heads(index: list[int], head_dim: int, layer: nn.Module, args: tuple, out: Tensor) -> Any:
-    heads = out.split(head_dim, -1)
-    return torch.cat([heads[each] for each in index], -1)
-
-
-def _generate(
-    model: Any, generate: Callable, comm: Communicator, /, *args: Any, **kwargs: Any
-) -> Any:
-    """The logits are the same on all ranks, so with one random state they sample one text."""
-    configs = model.generation_config, kwargs.get("generation_config"), *args[1:2]
-    limits = kwargs.get("max_time"), *(getattr(each, "max_time", None) for each in configs)
-    if comm.size > 1 and any(limit is not None for limit in limits):
-        raise ValueError("max_time would stop the ranks at different tokens: use max_new_tokens")
-    share_rng(comm)
-    return generate(*args, **kwargs)
-
-
-def _save(model: Any, save: Callable, comm: Communicator, /, *args: Any, **kwargs: Any) -> None:
-    """Collective. Rank 0 writes the unsharded weights, where each rank would write its shards."""
-    if kwargs.get("state_dict") is not None:  # the caller has gathered them
-        save(*args, **kwargs)
-        return
-    kwargs["state_dict"] = full_state_dict(model, device="meta" if comm.rank else "cpu")
-    saved = False
-    try:
-        if comm.rank == 0:
-            save(*args, **kwargs)
-        saved = True
-    finally:
-        saved = comm.all_gather_json(saved)[0]
-    if not saved:
-        raise OSError("rank 0 could not save the model, and has raised the cause")
-
-
-class _LocalConfig:
-    """The model's config as Phi-3's attention must see it, to find its queries in `qkv`."""
-
-    def __init__(self, config: Any, heads: int) -> None:
-        self._whole = config
-        self.num_attention_heads = heads
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_whole" or name.startswith("__"):  # asked of a copy that is not yet filled
-            raise AttributeError(name)
-        return getattr(self._whole, name)
 
 
 class _ScaledEmbedding(VocabParallelEmbedding):
