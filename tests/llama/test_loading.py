@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import tpcomm
 from tests.llama.reference import load_reference, random_ids, relative_error
 from tests.llama.tiny import CONFIG, write_checkpoint
-from tpcomm.llama import Llama, LlamaConfig, files
+from tpcomm.llama import Llama, LlamaConfig
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -92,7 +92,7 @@ def test_tensors_are_read_in_runs_and_progress_is_reported(ranks, tiny, tiny_ref
     def body(comm):
         reports = []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "_MAPPED_ELEMENTS", 250)
+            patch.setattr("tpcomm.checkpoint.pretrained._MAPPED_ELEMENTS", 250)
             model = Llama.from_pretrained(tiny, progress=lambda *report: reports.append(report))
         held = sum(parameter.nbytes for parameter in model.parameters())
         assert reports == sorted(reports) and reports[-1] == (held, held)
