@@ -9,8 +9,9 @@
 
 extern "C" {
 
-// From now on `function` returns `result`, or for kHang never returns. Three more names are known:
-// "version"; "async", what ncclCommGetAsyncError reports; and "lost peer", what a closed connection
+// From now on `function` returns `result`, or for kHang never returns. Four more names are known:
+// "version"; "async", what ncclCommGetAsyncError reports; "link", the asynchronous error with which
+// kernels stop until they are aborted; and "lost peer", what a closed connection
 // does. That is a remote error by default, as on a network; over NVLink it goes unnoticed.
 void host_inject(const char* function, int result);
 inline constexpr int kHang = -1;

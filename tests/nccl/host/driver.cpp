@@ -55,6 +55,8 @@ void require_context() {
   if (!context) misuse("the thread has no current context");
 }
 
+char* buffer(const void* pointer, Stream) { return static_cast<char*>(const_cast<void*>(pointer)); }
+
 Work enqueue(Stream stream, Work previous, std::function<void()> kernel) {
   std::promise<void> promise;
   const Work work = promise.get_future();

@@ -17,6 +17,9 @@ int enter(const char* function, int otherwise = 0);
 
 void require_context();
 
+// Where a kernel on `stream` reaches the memory that the caller knows as `pointer`.
+char* buffer(const void* pointer, tpcomm::nccl::Stream stream);
+
 // Runs `kernel` after `previous` and after all that is on `stream`. Blocks if the queue is full.
 Work enqueue(tpcomm::nccl::Stream stream, Work previous, std::function<void()> kernel);
 

@@ -79,6 +79,10 @@ Result transfer_on_host(Handle comm, const std::vector<Transfer>& transfers) {
 }
 
 void transfer_in_kernel(Handle comm, const std::vector<Transfer>& transfers) {
+  if (const int broken = host::enter("link")) {
+    comm->async_error = Result{broken};
+    return wait_for_abort(comm);
+  }
   if (comm->data.run(transfers, comm->aborted) != Mesh::Outcome::kPeerLost) return;
   comm->async_error = lost_peer();
   wait_for_abort(comm);
@@ -180,6 +184,8 @@ Result message(Handle comm, Stream stream, const Transfer& transfer) {
 // `scattered`: each rank reduces its own part of `src`. Else `root`, or all, reduce the whole.
 Result reduction(const void* src, void* dst, std::size_t count, Type type, Op op, int root,
                  bool scattered, Handle comm, Stream stream) {
+  src = host::buffer(src, stream);
+  dst = host::buffer(dst, stream);
   return collective(comm, stream, count, [=] {
     const std::size_t bytes = count * host::size_of(type);
     std::vector<char> terms(bytes * comm->size);
@@ -231,7 +237,7 @@ Result ncclGetUniqueId(UniqueId* id) {
 Result ncclCommInitRankConfig(Handle* comm, int size, UniqueId id, int rank, Config* config) {
   ENTER();
   host::require_context();
-  if (config->magic != 0xcafebeef || config->blocking != 1) return Result::kInvalidArgument;
+  if (config->magic != 0xcafebeef || config->blocking == 0) return Result::kInvalidArgument;
   *comm = new OpaqueHandle(id.bytes, rank, size);
   return Result::kSuccess;
 }
@@ -254,6 +260,18 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, Config*) {
   }
   const std::string name = comm->name + "/" + std::to_string(comm->splits++) + "-";
   *child = color == kNoColor ? nullptr : new OpaqueHandle(name + std::to_string(color), rank, size);
+  return Result::kSuccess;
+}
+
+Result ncclCommCount(Handle comm, int* size) {
+  require_alive(comm);
+  *size = comm->size;
+  return Result::kSuccess;
+}
+
+Result ncclCommUserRank(Handle comm, int* rank) {
+  require_alive(comm);
+  *rank = comm->rank;
   return Result::kSuccess;
 }
 
@@ -310,6 +328,8 @@ Result ncclReduce(const void* src, void* dst, size_t count, Type type, Op op, in
 Result ncclAllGather(const void* src, void* dst, size_t count, Type type, Handle comm,
                      Stream stream) {
   ENTER();
+  src = host::buffer(src, stream);
+  dst = host::buffer(dst, stream);
   return collective(comm, stream, count, [=, bytes = count * host::size_of(type)] {
     transfer_in_kernel(comm, routes(comm, kAll, src, 0, kAll, dst, bytes, bytes));
   });
@@ -318,6 +338,8 @@ Result ncclAllGather(const void* src, void* dst, size_t count, Type type, Handle
 Result ncclBroadcast(const void* src, void* dst, size_t count, Type type, int root, Handle comm,
                      Stream stream) {
   ENTER();
+  src = host::buffer(src, stream);
+  dst = host::buffer(dst, stream);
   return collective(comm, stream, count, [=, bytes = count * host::size_of(type)] {
     transfer_in_kernel(comm, routes(comm, root, src, 0, kAll, dst, 0, bytes));
   });
@@ -325,12 +347,13 @@ Result ncclBroadcast(const void* src, void* dst, size_t count, Type type, int ro
 
 Result ncclSend(const void* src, size_t count, Type type, int peer, Handle comm, Stream stream) {
   ENTER();
-  char* data = const_cast<char*>(static_cast<const char*>(src));
+  char* data = host::buffer(src, stream);
   return message(comm, stream, {peer, true, data, count * host::size_of(type)});
 }
 
 Result ncclRecv(void* dst, size_t count, Type type, int peer, Handle comm, Stream stream) {
   ENTER();
-  return message(comm, stream, {peer, false, static_cast<char*>(dst), count * host::size_of(type)});
+  char* data = host::buffer(dst, stream);
+  return message(comm, stream, {peer, false, data, count * host::size_of(type)});
 }
 }
