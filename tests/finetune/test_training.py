@@ -20,11 +20,14 @@ from tests.finetune.runs import (
 )
 from tests.llama.tiny import random_weights, write_checkpoint
 from tests.nccl.pools import gpu_ranks
+from tests.ranks import run_fresh
 from tpcomm.finetune import export
+from tpcomm.finetune import grid as grids
 from tpcomm.finetune.data import Dataset
-from tpcomm.finetune.grid import default_copy_size, place_of
+from tpcomm.finetune.grid import default_tp, open_grid, place_of
 from tpcomm.finetune.lora import Lora
 from tpcomm.finetune.settings import Settings
+from tpcomm.finetune.trainer import Trainer
 from tpcomm.llama import Llama
 from tpcomm.llama.files import find_folder, read_tokenizer
 
@@ -68,7 +71,50 @@ def test_every_layout_trains_as_transformers_does(ranks, tiny, reference, tmp_pa
     assert names == {"metrics.jsonl", "loss.png", "step-5", "model"}
 
 
-def test_a_copy_may_get_no_sequence(ranks, tiny, tmp_path):
+def test_every_step_makes_fused_calls(ranks, tiny, tokenizer):
+    batch = Dataset(CHAT, tokenizer, 96, 259).shuffled(0, 2, seed=0)
+
+    def body(comm):
+        with open_grid(comm, 2) as grid, pytest.MonkeyPatch.context() as patch:
+            trainer, results = Trainer(tiny, Settings(), grid), []
+            transport = grid.tensor.transport_for(torch.ones(1))
+
+            def spy(*operands, fused=transport.linear_all_reduce):
+                results.append(fused(*operands))
+                return results[-1]
+
+            patch.setattr(transport, "linear_all_reduce", spy)
+            for _ in range(2):
+                results.clear()
+                assert 0 < trainer.step(batch, 1e-3)["comm_share"] < 1
+                assert sum(result is not None for result in results) >= 4  # two a layer
+
+    ranks.run(2, body)
+
+
+@pytest.mark.parametrize("failing", ["tensor", "data"])
+def test_a_late_failure_on_one_rank_stops_all_before_a_step_is_logged(tiny, tmp_path, failing):
+    """As on a GPU, where only `synchronize` tells. Rank 3 shares no communicator with rank 0."""
+
+    def body(rank, start):
+        def fail():
+            raise tpcomm.CommError("a late failure")
+
+        def faulty_grid(*arguments, new_grid=grids.new_grid):
+            grid = new_grid(*arguments)
+            if rank == 3:
+                getattr(grid, failing).synchronize = fail
+            return grid
+
+        grids.new_grid = faulty_grid
+        with start() as comm:
+            finetune(comm, tiny, tmp_path, tp=2, save_every=1)
+
+    assert all(isinstance(outcome.error, tpcomm.CommError) for outcome in run_fresh(4, body))
+    assert not [path for path in tmp_path.iterdir() if not path.name.startswith(".")]
+
+
+def test_a_replica_may_get_no_sequence(ranks, tiny, tmp_path):
     settings = {**SETTINGS, "batch_size": 1}
     ranks.run(2, lambda comm: finetune(comm, tiny, tmp_path, TEXT, settings, tp=1))
     model = loaded(tiny)
@@ -167,8 +213,8 @@ def test_the_rate_warms_up_and_decays():
     assert Settings(steps=1).lr_at(1) == Settings(steps=9, warmup_steps=0).lr_at(1) == 2e-5
 
 
-def test_copies_stay_on_one_host():
-    assert [default_copy_size(hosts, 9) for hosts in ("aaaa", "aaaabb", "a" * 16)] == [4, 2, 8]
+def test_replicas_stay_on_one_host():
+    assert [default_tp(hosts, 9) for hosts in ("aaaa", "aaaabb", "a" * 16)] == [4, 2, 8]
     assert [place_of(rank, "abab", 2) for rank in range(4)] == [(0, 0), (1, 0), (0, 1), (1, 1)]
 
 

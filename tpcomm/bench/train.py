@@ -15,7 +15,7 @@ from tpcomm.bench.measure import Contender, compare, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
 from tpcomm.finetune.data import Batch
-from tpcomm.finetune.grid import Grid, default_copy_size, open_grid
+from tpcomm.finetune.grid import Grid, default_tp, open_grid
 from tpcomm.finetune.settings import Settings
 from tpcomm.finetune.trainer import Trainer
 from tpcomm.llama import files
@@ -37,7 +37,7 @@ def run(
     """`shown` passes on the contenders as each is loaded and checked."""
     folder = files.find_folder(model)
     config, length = files.read_config(folder), settings.seq_len or 1
-    tp = tp or default_copy_size(comm.hosts, config.num_attention_heads)
+    tp = tp or default_tp(comm.hosts, config.num_attention_heads)
     report = Report("train", {"model": model, "dtype": settings.dtype, "tp": tp})
     one_process = partial(machine.on_cpus, machine.host_cpus(comm))
     losses: list[float] = []

@@ -73,11 +73,11 @@ def command(
     ] = None,
     tp: Annotated[
         int | None,
-        _in("Layout", "Ranks that share a copy of the model.", min=1, show_default="a host's"),
+        _in("Layout", "Ranks that share a replica of the model.", min=1, show_default="a host's"),
     ] = None,
     micro_batch_size: Annotated[
         int | None,
-        _in("Layout", "Sequences that a copy runs at once.", min=1, show_default="its share"),
+        _in("Layout", "Sequences that a replica runs at once.", min=1, show_default="its share"),
     ] = None,
     activation_checkpointing: Annotated[
         bool,

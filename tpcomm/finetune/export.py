@@ -63,6 +63,7 @@ def _write_weights(model: Llama, folder: Path, dtype: torch.dtype) -> dict[str, 
         tensors: dict[str, torch.Tensor] = {}
         for name in names:
             whole = records[name].gather(model.get_parameter(name).detach().to(dtype), comm)
+            comm.synchronize()  # on a GPU, a gather that failed has returned all the same
             if comm.rank == 0:
                 parts = model.original_state({name: whole})  # views, which cannot be saved
                 tensors |= {key: part.to("cpu", copy=len(parts) > 1) for key, part in parts.items()}

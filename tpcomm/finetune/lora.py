@@ -71,4 +71,6 @@ def fingerprint(model: Llama) -> int:
         for part in records[name].owned(parameter.detach(), model.comm.rank):
             for rows in part.split(1024):
                 total += rows.bfloat16().view(torch.int16).sum()
-    return int(model.comm.all_reduce_(total))
+    model.comm.all_reduce_(total)
+    model.comm.synchronize()
+    return int(total)

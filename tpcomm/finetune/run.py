@@ -19,7 +19,7 @@ from tpcomm.finetune import lora
 from tpcomm.finetune.data import Dataset
 from tpcomm.finetune.export import export
 from tpcomm.finetune.folder import RunFolder, find_checkpoint, require_apart
-from tpcomm.finetune.grid import Grid, default_copy_size, open_grid
+from tpcomm.finetune.grid import Grid, default_tp, open_grid
 from tpcomm.finetune.plot import plot_losses
 from tpcomm.finetune.progress import Progress
 from tpcomm.finetune.settings import Settings
@@ -82,7 +82,7 @@ class Run:
         """Gives 0 once the model is written, or else the highest `should_stop()` of any rank."""
         request, world = self._request, self._world
         heads = self._config.num_attention_heads
-        with open_grid(world, request.tp or default_copy_size(world.hosts, heads)) as grid:
+        with open_grid(world, request.tp or default_tp(world.hosts, heads)) as grid:
             trainer = self._start(grid)
             stop = self._loop(trainer, grid, should_stop)
             on_first(world, self._plot)

@@ -15,10 +15,21 @@ from tpcomm.finetune.lora import Lora
 from tpcomm.finetune.settings import Settings
 from tpcomm.llama import Llama
 from tpcomm.nn import clip_grad_norm_, vocab_parallel_cross_entropy
+from tpcomm.transports.timed import Stopwatch
+
+_PROBE_EVERY = 200  # steps; a probe costs at most one step
 
 
 class Trainer:
-    """All ranks are given the whole batch, and each copy of the model takes its share."""
+    """Collective. A sharded model with its optimizer. Each replica takes its part of a batch.
+
+    Args:
+        folder: The Hugging Face checkpoint to start from.
+        settings: The dtype, the LoRA rank and the optimizer's options.
+        grid: This rank's communicators.
+        micro_batch_size: Sequences that a replica runs at once; by default all of its part.
+        activation_checkpointing: Whether to run each layer again in backward.
+    """
 
     def __init__(
         self,
@@ -44,13 +55,31 @@ class Trainer:
             [{"params": group} for group in groups if group], weight_decay=0.0, fused=True
         )
         self._buckets = GradientBuckets(parameters, comm=grid.data)
+        self._steps_taken, self._tensor_share = 0, 0.0
 
     def step(self, batch: Batch, lr: float) -> dict[str, float]:
-        """Collective. Gives the step's metrics. The loss is the mean over the batch's targets."""
-        world, tensor, data = self._grid
+        """Collective. One AdamW step on the mean loss over the batch's targets.
+
+        Args:
+            batch: The whole batch, the same on every rank.
+            lr: The step's learning rate.
+
+        Returns:
+            The step's metrics. Every rank's collectives are known to have succeeded.
+
+        Raises:
+            ValueError: The loss or the gradient is not finite. The weights have not changed.
+            CommError: A collective failed on some rank.
+        """
+        grid, parts = self._grid, self._micro_batches(batch)
+        if self._steps_taken % _PROBE_EVERY == 0 and parts and grid.tensor.size > 1:
+            self._tensor_share = self._probe_tensor_share(*parts[0])
+        self._steps_taken += 1
+
         start, counted = time.perf_counter(), int((batch.targets != IGNORED).sum())
-        loss, parts = torch.zeros((), dtype=torch.float64, device=world.device), self._share(batch)
-        with tensor.timed() as communicating:
+        loss = torch.zeros((), dtype=torch.float64, device=grid.world.device)
+        passes, waiting = Stopwatch(loss.device), Stopwatch(loss.device)
+        with passes.running():
             for part in parts:
                 part_loss = self._summed_loss(*part) / counted
                 loss += part_loss.detach()
@@ -58,11 +87,11 @@ class Trainer:
                     self._buckets.backward(part_loss)
                 else:
                     part_loss.backward()
-            with communicating.running():
-                self._buckets.wait()
-                data.all_reduce_(loss)
-            norm = clip_grad_norm_(self.trained, self._settings.max_grad_norm or math.inf)
-        world.synchronize()  # a GPU's results are read only once its calls are known to be good
+        with waiting.running():
+            self._buckets.wait()
+            grid.data.all_reduce_(loss)
+        norm = clip_grad_norm_(self.trained, self._settings.max_grad_norm or math.inf)
+        grid.synchronize()
         if not math.isfinite(loss + norm):
             raise ValueError(
                 f"training has diverged (loss {loss:g}, gradient norm {norm:g}): try a lower --lr"
@@ -72,8 +101,9 @@ class Trainer:
         self.optimizer.param_groups[0]["weight_decay"] = self._settings.weight_decay  # matrices
         self.optimizer.step()
         self._buckets.zero()
-        world.synchronize()
+        grid.world.synchronize()  # so that `seconds` includes a GPU's update
         seconds = time.perf_counter() - start
+        communicating = self._tensor_share * passes.seconds + waiting.seconds
         return {
             "loss": float(loss),
             "grad_norm": float(norm),
@@ -81,8 +111,22 @@ class Trainer:
             "tokens": batch.tokens,
             "seconds": seconds,
             "tokens_per_s": batch.tokens / seconds,
-            "comm_share": communicating.seconds / seconds,
+            "comm_share": communicating / seconds,
         }
+
+    def _probe_tensor_share(self, ids: Tensor, targets: Tensor) -> float:
+        """The share of a forward and a backward that goes to tensor-parallel collectives.
+
+        A fused op's collective cannot be timed apart from its matmul. So this is an extra,
+        unfused pass, whose gradients are discarded: measuring changes no loss.
+        """
+        tensor, whole = self._grid.tensor, Stopwatch(self.model.device)
+        tensor.barrier()
+        with tensor.timed() as communicating, whole.running():
+            self._summed_loss(ids, targets).backward()
+        self._buckets.zero()
+        tensor.synchronize()
+        return communicating.seconds / whole.seconds
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
@@ -91,10 +135,11 @@ class Trainer:
         for batch in batches:
             counted += int((batch.targets != IGNORED).sum())
             loss = sum(
-                (self._summed_loss(*part) for part in self._share(batch)), total.new_zeros(())
+                (self._summed_loss(*part) for part in self._micro_batches(batch)),
+                total.new_zeros(()),
             )
             total += self._grid.data.all_reduce_(loss)
-        self._grid.world.synchronize()
+        self._grid.synchronize()
         return float(total) / counted
 
     def finish(self) -> Llama:
@@ -104,7 +149,7 @@ class Trainer:
             self.trained.merge()
         return self.model
 
-    def _share(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    def _micro_batches(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         data = self._grid.data
         ids, targets = (each.tensor_split(data.size)[data.rank] for each in batch[:2])
         size = self._micro_batch_size
