@@ -11,8 +11,9 @@ from tpcomm.bootstrap import crash, devices
 from tpcomm.bootstrap.handshake import Claim, handshake
 from tpcomm.bootstrap.job import Job, checked_place, find_job
 from tpcomm.bootstrap.rendezvous import GivenStore
-from tpcomm.communicator import Communicator, offer_default
-from tpcomm.transports import select
+from tpcomm.communicator import Communicator
+from tpcomm.registry import offer_default
+from tpcomm.transports.backends import BACKENDS, open_transports
 
 DEFAULT_TIMEOUT = 300.0
 _MAX_TIMEOUT = 1e8  # seconds; three years, which every clock beneath can still count
@@ -70,15 +71,15 @@ def join(
 
 def check_settings(backend: str, device: DeviceLike, timeout: float) -> None:
     """Refuse what no host could run with. It leaves CUDA alone, so a fork may follow."""
-    if backend not in select.BACKENDS:
-        raise ValueError(f"backend is {backend!r}; choose from {', '.join(select.BACKENDS)}")
+    if backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; choose from {', '.join(BACKENDS)}")
     if not 0 < timeout <= _MAX_TIMEOUT:
         raise ValueError(
             f"timeout is {timeout}, but must be above 0 and at most {_MAX_TIMEOUT:g} s"
         )
     if device is not None:
         kind = _parse_device(device).type
-        if backend in (("peer",) if kind == "cpu" else select.CPU_ONLY):
+        if kind not in BACKENDS[backend].devices:
             raise ValueError(f"the {backend} backend does not run on {kind}")
 
 
@@ -93,14 +94,15 @@ def _parse_device(device: torch.device | str | int) -> torch.device:
 def checked_options(backend: str, device: DeviceLike, timeout: float) -> torch.device:
     """Refuse what this host cannot run. Gives the device, without an index if any GPU will do."""
     check_settings(backend, device, timeout)
+    kinds = BACKENDS[backend].devices
     if device is None:
-        takes_gpu = backend not in select.CPU_ONLY and torch.cuda.is_available()
-        device = "cuda" if takes_gpu or backend == "peer" else "cpu"
+        takes_gpu = "cuda" in kinds and torch.cuda.is_available()
+        device = "cuda" if takes_gpu or "cpu" not in kinds else "cpu"
     chosen = _parse_device(device)
     if chosen.type == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        needy = f"the {backend} backend" if backend in ("nccl", "peer") else f"device {chosen}"
+        needy = f"the {backend} backend" if BACKENDS[backend].gpu == backend else f"device {chosen}"
         raise ValueError(f"{needy} needs a GPU, but torch {torch.__version__} finds none")
     if (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {chosen}, but torch sees {torch.cuda.device_count()} GPUs")
@@ -128,7 +130,7 @@ def open_job(
             device = devices.local_gpu(group) if device.index is None else device
             torch.cuda.set_device(device)
         between = "mpi" if job.in_mpi_order else "gloo"
-        transports = select.open_transports(group, backend, device, check=check, between=between)
+        transports = open_transports(group, BACKENDS[backend], device, check=check, between=between)
         comm = Communicator(device, *transports)
         group.exchange("start-up", None)  # from here on, no rank needs rank 0's store
     except BaseException as error:

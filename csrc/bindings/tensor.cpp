@@ -39,10 +39,9 @@ Torch find_torch() {
   while (exchange && exchange->major != 1) exchange = exchange->previous;
   if (!exchange) throw py::import_error("this torch no longer offers DLPack 1: upgrade tpcomm");
   py::object is_neg = type.attr("is_neg");
-  py::object native = py::module_::import("torch._C");
-  py::object increment = native.attr("_increment_version");
-  // What compiled graphs allocate with. It skips the dispatcher, and costs a third of new_empty.
-  py::object empty = native.attr("_dynamo").attr("guards").attr("_empty_strided_cpu");
+  py::object names = py::module_::import("tpcomm.torch_private");
+  py::object increment = names.attr("mark_written");
+  py::object empty = names.attr("empty_on_cpu");
   return {reinterpret_cast<PyTypeObject*>(type.release().ptr()),
           exchange,
           PyUnicode_InternFromString("requires_grad"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tpcomm import communicator
+from tpcomm import registry
 from tpcomm.finetune.data import Dataset
 from tpcomm.finetune.run import Request, Run
 from tpcomm.finetune.settings import Settings
@@ -22,7 +22,7 @@ def finetune(comm, model, out, data=CHAT, settings=SETTINGS, stop=lambda run: 0,
     try:
         return run.train(lambda: stop(run))
     finally:  # a failed run leaves its communicators for the end of the process
-        for left in set(communicator._open.values()) - {comm}:
+        for left in set(registry._open.values()) - {comm}:
             left.close()
 
 

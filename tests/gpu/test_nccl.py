@@ -41,7 +41,7 @@ def test_an_asynchronous_call_keeps_its_input_from_the_allocator():
         tensors = inputs(2, (1 << 18,), torch.int64)
         comm.all_reduce(torch.zeros_like(own(comm, tensors)), async_op=True).wait()
         x = own(comm, tensors)
-        with torch.cuda.stream(comm._lanes[None]._stream):
+        with torch.cuda.stream(comm._dispatcher._lanes[None]._stream):
             torch.cuda._sleep(BUSY_CYCLES)
         work = comm.all_reduce(x, async_op=True)
         del x
@@ -136,7 +136,7 @@ def test_cpu_tensors_go_over_shared_memory():
     def body(comm):
         tensors = inputs(2, (9,))
         assert_same_bits(comm.all_reduce(tensors[comm.rank]), reduced(tensors))
-        return comm._cpu.name
+        return comm._dispatcher.cpu.name
 
     assert gpu_ranks.run(2, body) == ["shm"] * 2
 

@@ -70,7 +70,7 @@ def cut_then_reduce(comm, host, folder):
         host.cut()
         (folder / "cut").touch()
     wait_until((folder / "cut").exists)
-    comm._transport.group.timeout = DEADLINE
+    comm.group.timeout = DEADLINE
     with pytest.raises(tpcomm.CommError) as caught:
         comm.all_reduce_(torch.ones(4))
     return caught.value

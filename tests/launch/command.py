@@ -36,16 +36,16 @@ def _main(folder, arguments, pickled):
     os.environ.update(env)
     prepare()
     from tpcomm import cli
-    from tpcomm.cli import common
+    from tpcomm.cli import job, options
 
     @cli.app.command("body")
     def _(
-        ranks: common.Ranks = None,
-        backend: common.Backend = "auto",
-        device: common.Device = "cpu",
-        timeout: common.Timeout = 100.0,
+        ranks: options.Ranks = None,
+        backend: options.Backend = "auto",
+        device: options.Device = "cpu",
+        timeout: options.Timeout = 100.0,
     ):
-        common.run_job(body, ranks=ranks, backend=backend, device=device, timeout=timeout)
+        job.run_job(body, ranks=ranks, backend=backend, device=device, timeout=timeout)
 
     sys.argv = ["tpcomm", *arguments]
     cli.main()

@@ -137,6 +137,6 @@ def test_threads_fit_the_cores_unless_the_user_chose_them(choice, threads):
         if choice == "variable":
             os.environ["OMP_NUM_THREADS"] = "5"
         with start() as comm:
-            return torch.get_num_threads(), comm._transport.group.members[rank].crowded
+            return torch.get_num_threads(), comm.group.members[rank].crowded
 
     assert values(run_fresh(2, body)) == [(threads, True)] * 2

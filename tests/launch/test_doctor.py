@@ -12,8 +12,8 @@ import torch
 import tpcomm
 from tests.launch.command import Command, wait_until
 from tests.ranks import free_port
-from tpcomm.transports.select import BACKENDS
-from tpcomm.transports.wire.gloo import GlooTransport
+from tpcomm.transports.backends import BACKENDS
+from tpcomm.transports.network.gloo import GlooTransport
 
 HOST = socket.gethostname()
 

@@ -14,7 +14,7 @@ HOST = socket.gethostname()
 
 
 def group_of(comm):
-    return comm._transport.group
+    return comm.group
 
 
 def test_exchange_keeps_order_and_leaves_no_keys(ranks):

@@ -303,14 +303,14 @@ def test_a_stalled_rank_0_is_named():
 def test_a_transport_that_fails_on_one_rank_is_reported_on_all(faulty):
     def body(rank, start):
         if rank == faulty:
-            sys.modules["tpcomm.transports.wire.gloo"] = None
+            sys.modules["tpcomm.transports.network.gloo"] = None
         start(backend="gloo")
 
     outcomes = run_fresh(3, body)
     assert_raised(outcomes.pop(faulty), ImportError)
     for outcome in outcomes:
         assert_raised(
-            outcome, PeerLostError, f"rank {faulty} ({HOST}) failed", "transports.wire.gloo"
+            outcome, PeerLostError, f"rank {faulty} ({HOST}) failed", "transports.network.gloo"
         )
 
 

@@ -15,7 +15,7 @@ def test_ranks_may_take_different_paths(nccl_ranks):
             x = tensors[comm.rank].to(comm.device, copy=True)
             return x.T.contiguous().T if comm.rank else x
 
-        assert (comm._shortcuts.all_reduce(own(), "sum") is None) == (comm.rank == 1)
+        assert (comm._dispatcher.shortcuts.all_reduce(own(), "sum") is None) == (comm.rank == 1)
         if comm.rank == 1:
             comm.all_reduce(own())
         assert_same_bits(comm.all_reduce(own()), total)

@@ -259,7 +259,7 @@ def test_all_ranks_fall_back_to_nccl_when_one_cannot_reach_its_peers(fault, reas
 def test_several_hosts_use_nccl_and_one_host_of_them_the_kernels():
     @with_warnings
     def body(comm):
-        group = comm._transport.group.subgroup(range(comm.size))
+        group = comm.group.subgroup(range(comm.size))
         places = zip(group.members, "aab", strict=True)
         group.members = tuple(dataclasses.replace(each, kernel=host) for each, host in places)
         transport = PeerTransport(group, CPU)

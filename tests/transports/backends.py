@@ -8,7 +8,8 @@ import pytest
 from tests.nccl.pools import gpu_ranks, host_ranks
 from tests.peer.on_shim import shim_ranks
 from tests.transports.mpi_pool import MpiRanks
-from tpcomm.communicator import Communicator, offer_default
+from tpcomm.communicator import Communicator
+from tpcomm.registry import offer_default
 from tpcomm.transports.checked import CheckedTransport
 
 BACKENDS = ["shm", "gloo", "hierarchical", "mpi", "nccl", "peer"]
@@ -45,10 +46,10 @@ def run(ranks, backend, size, body, *args, hosts=None, **init_options):
 
 def on_pretend_hosts(flat, hosts):
     """Replace a gloo or mpi communicator with a hierarchical one, over loopback."""
-    from tpcomm.transports.wire.hierarchical import HierarchicalTransport
+    from tpcomm.transports.network.hierarchical import HierarchicalTransport
 
     with flat:
-        group = flat._transport.group.subgroup(range(flat.size))
+        group = flat.group.subgroup(range(flat.size))
     group.members = tuple(
         dataclasses.replace(member, host=f"host-{letter}", machine=letter)
         for member, letter in zip(group.members, hosts, strict=True)

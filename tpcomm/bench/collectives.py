@@ -55,7 +55,7 @@ class Case:
         """torch.distributed must be open. `world` is MPI's communicator, or None."""
         comm, ordinary = self.comm, partial(torch.empty, device=self.comm.device)
         found = [self._contender("tpcomm", self._on_tpcomm, ordinary)]
-        if comm.backend == "shm":
+        if comm.capabilities.shares_memory:
             found.append(self._contender(SHARED, self._on_tpcomm, comm.empty))
         if world is not None:
             found.append(self._contender(peers.MPI, partial(self._on_mpi, world), ordinary))

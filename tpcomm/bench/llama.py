@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tpcomm.agreement import first_problem
 from tpcomm.bench import llama_engines as engines
 from tpcomm.bench import machine, memory, peers
 from tpcomm.bench.measure import Contender, compare, first_line, is_close, verified
@@ -123,7 +124,7 @@ def _start_peers(
                 engine = loaders[name](comm, folder, model.dtype)
             except Exception as error:
                 problem = first_line(error)
-        problem = next(filter(None, comm.all_gather_json(problem)), "")
+        problem = first_problem(comm, problem)
         if problem or engine is None:
             skipped[name] = problem
         else:

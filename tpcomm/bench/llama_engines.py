@@ -87,7 +87,7 @@ class Own(Engine):
 def over_torch_distributed(model: Llama) -> Iterator[Engine]:
     """Collective. The same weights and local kernels, with torch's default group between them."""
     comm = model.comm
-    group = comm._transport.group.subgroup(range(comm.size))
+    group = comm.group.subgroup(range(comm.size))
     assert group is not None
     transport = _TorchDistributed(group)
     with Communicator(comm.device, transport, transport) as other:

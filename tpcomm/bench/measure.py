@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcomm.agreement import first_problem
 from tpcomm.bench.report import Timing
 from tpcomm.communicator import Communicator
 from tpcomm.errors import CommError
@@ -49,7 +50,7 @@ def verified(
             if not contender.is_peer:
                 raise
             problem = first_line(error)
-        problem = next(filter(None, comm.all_gather_json(problem)), "")
+        problem = first_problem(comm, problem)
         if not problem:
             passed.append(contender)
         elif contender.is_peer:

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tpcomm import startup
+from tpcomm.agreement import first_problem
 from tpcomm.bench.measure import first_line
 from tpcomm.bootstrap import addresses, launchers, mpi
 from tpcomm.communicator import Communicator
@@ -31,7 +32,7 @@ def _torch_backend(comm: Communicator) -> str:
 @contextlib.contextmanager
 def torch_distributed(comm: Communicator) -> Iterator[None]:
     """Collective. torch.distributed's default group, on gloo or NCCL."""
-    group = comm._transport.group
+    group = comm.group
     # Left alone, gloo goes by the host's name, which may lead nowhere, or only to loopback.
     for name, address in addresses.interfaces().items():
         if address == group.address:
@@ -53,7 +54,7 @@ def torch_distributed(comm: Communicator) -> Iterator[None]:
 
 def on_gloo(comm: Communicator) -> Communicator:
     """Collective. A communicator of the same ranks and devices that runs on gloo."""
-    store = dist.PrefixStore(_fresh_prefix(comm), comm._transport.group.store)
+    store = dist.PrefixStore(_fresh_prefix(comm), comm.group.store)
     options: dict[str, Any] = {"device": comm.device, "timeout": comm.timeout}
     return startup.join(store, comm.rank, comm.size, backend="gloo", **options)
 
@@ -78,7 +79,7 @@ def mpi_world(comm: Communicator, skipped: dict[str, str]) -> Any:
                 problem = "its ranks are not those of this job"
         except ImportError as error:
             problem = first_line(error)
-    if problem := next(filter(None, comm.all_gather_json(problem)), ""):
+    if problem := first_problem(comm, problem):
         skipped[MPI] = problem
         return None
     return world

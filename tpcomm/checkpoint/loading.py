@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tpcomm.agreement import together
 from tpcomm.checkpoint import manifest, values
 from tpcomm.checkpoint.shards import ShardReader
 from tpcomm.checkpoint.state import ModelState, communicator_of, require_divisible
-from tpcomm.checkpoint.together import together
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout
 

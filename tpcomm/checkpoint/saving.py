@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tpcomm.agreement import on_first, together
 from tpcomm.checkpoint import manifest, values
 from tpcomm.checkpoint.shards import ShardWriter
 from tpcomm.checkpoint.staging import Staging, flush, scratch_for
 from tpcomm.checkpoint.state import ModelState, communicator_of, require_divisible
-from tpcomm.checkpoint.together import on_first, together
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from tpcomm import startup
-from tpcomm.cli import common, failures
-from tpcomm.cli.common import Backend, Device, Ranks, Rendezvous, Timeout
+from tpcomm.cli import failures, job
+from tpcomm.cli.options import Backend, Device, Ranks, Rendezvous, Timeout
 from tpcomm.doctor.examination import Options, Report, examine
 from tpcomm.doctor.text import print_report
 
@@ -37,15 +37,15 @@ def command(
         else:
             print_report(report)
 
-    def rank_main(is_first: common.IsFirst) -> int:
+    def rank_main(is_first: job.IsFirst) -> int:
         try:
             if examine(options, publish)["ok"]:
                 return 0
         except KeyboardInterrupt:
-            return common.INTERRUPTED
+            return job.INTERRUPTED
         if is_first is not None:
             is_first()  # the failure is reported, so `-n` need not wait for the other ranks
         return 1
 
-    mpirun = common.needs_mpirun(backend, rendezvous)
-    common.on_each_rank(rank_main, ranks=ranks, mpirun=mpirun, grace=timeout)
+    mpirun = job.needs_mpirun(backend, rendezvous)
+    job.on_each_rank(rank_main, ranks=ranks, mpirun=mpirun, grace=timeout)

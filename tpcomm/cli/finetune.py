@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from tpcomm.cli.common import Backend, Device, DType, Ranks, Rendezvous, Timeout, run_job
+from tpcomm.cli.job import run_job
+from tpcomm.cli.options import Backend, Device, DType, Ranks, Rendezvous, Timeout
 from tpcomm.communicator import Communicator
 from tpcomm.startup import DEFAULT_TIMEOUT
 

@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from tpcomm.cli.common import Backend, Device, DType, Ranks, Rendezvous, Timeout, run_job
+from tpcomm.cli.job import run_job
+from tpcomm.cli.options import Backend, Device, DType, Ranks, Rendezvous, Timeout
 from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.generation import checked_prompts

@@ -19,7 +19,7 @@ from tpcomm.doctor.child import Notes, Tell, attempt, watch
 from tpcomm.doctor.facts import tell_facts
 from tpcomm.doctor.links import probe_links
 from tpcomm.doctor.trial import try_backend
-from tpcomm.transports.select import BACKENDS, CPU_ONLY
+from tpcomm.transports.backends import BACKENDS
 
 FORMAT, VERSION = "tpcomm-doctor", 1
 Report = dict[str, Any]
@@ -107,7 +107,9 @@ class _Examination:
         verdicts = []
         for name in names:
             verdicts.append(self._verdict(name))
-            tell(backends=sorted(verdicts, key=lambda verdict: BACKENDS.index(verdict["name"])))
+            tell(
+                backends=sorted(verdicts, key=lambda verdict: list(BACKENDS).index(verdict["name"]))
+            )
         tell(finished=True)
         group.close()
         mpi.finish()
@@ -173,6 +175,10 @@ class _Examination:
         store: Store = client(*place) if place else HashStore()
         venue = GivenStore(PrefixStore(f"doctor/{name}", store))
         job = Job(venue, self.job.rank, self.job.size, self.job.job_id, self._uses_mpi(name))
-        device = "cpu" if name in CPU_ONLY and name != options.backend else options.device
+        device = (
+            "cpu"
+            if "cuda" not in BACKENDS[name].devices and name != options.backend
+            else options.device
+        )
         wanted = startup.checked_options(name, device, options.timeout)
         return startup.open_job(job, name, wanted, options.timeout, False, fit_threads=True)

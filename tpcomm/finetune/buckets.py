@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.communicator import Communicator
+from tpcomm.resolve import resolve
 from tpcomm.work import Work
 
 

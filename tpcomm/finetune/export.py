@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from tpcomm.agreement import on_first
 from tpcomm.checkpoint.shards import write_tensors
 from tpcomm.checkpoint.staging import flush
-from tpcomm.checkpoint.together import on_first
 from tpcomm.llama import Llama
 from tpcomm.nn import layouts
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from tpcomm.agreement import on_first, together
 from tpcomm.checkpoint import load, save
 from tpcomm.checkpoint.loading import read_extra
-from tpcomm.checkpoint.together import on_first, together
 from tpcomm.communicator import Communicator
 from tpcomm.finetune import lora
 from tpcomm.finetune.data import Dataset

@@ -1,15 +1,11 @@
 """The loop that continues prompts, and the checks before it."""
 
-import hashlib
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from typing import Any
 
 import torch
 
-from tpcomm.communicator import Communicator
-from tpcomm.errors import MismatchError
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.decoder import Decoder
 from tpcomm.llama.model import Network
@@ -39,15 +35,6 @@ def checked_prompts(
             if not 0 <= token < config.vocab_size:
                 raise ValueError(f"token {token} is outside a vocabulary of {config.vocab_size}")
     return checked
-
-
-def require_agreement(comm: Communicator, **arguments: Any) -> None:
-    """Ranks with different prompts of one length would otherwise give nonsense, and no error."""
-    digests = [hashlib.sha256(repr(value).encode()).hexdigest() for value in arguments.values()]
-    for rank, theirs in enumerate(everyone := comm.all_gather_json(digests)):
-        for name, first, other in zip(arguments, everyone[0], theirs, strict=True):
-            if first != other:
-                raise MismatchError(f"generate: ranks 0 and {rank} were given different {name}")
 
 
 @torch.no_grad()

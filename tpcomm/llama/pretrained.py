@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.agreement import require_same
+from tpcomm.communicator import Communicator
 from tpcomm.llama import generation, loading
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.model import Network
 from tpcomm.llama.sampling import Sampler
+from tpcomm.resolve import resolve
 from tpcomm.sharding import split_sizes
 
 
@@ -79,13 +81,14 @@ class Llama(Network):
         sizes = split_sizes(config.vocab_size, self.comm.size)
         sampler = Sampler(self.comm, sizes, temperature, top_p, top_k, seed)
         stop_ids = () if ignore_eos else config.stop_ids
-        generation.require_agreement(
-            self.comm,
-            prompts=prompts,
-            max_new_tokens=int(max_new_tokens),
-            temperature=float(temperature),
-            stop_ids=stop_ids,
-        )
+        arguments = {
+            "prompts": prompts,
+            "max_new_tokens": int(max_new_tokens),
+            "temperature": float(temperature),
+            "stop_ids": stop_ids,
+        }
+        # Different prompts of one length would otherwise give nonsense, and no error.
+        require_same(self.comm, arguments, "give `generate` the same arguments on every rank")
         texts = generation.continue_prompts(
             self, prompts, max_new_tokens, sampler, stop_ids, on_tokens
         )

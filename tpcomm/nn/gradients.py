@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import needs_grad
 from tpcomm.ops.shapes import resized
+from tpcomm.resolve import resolve
 
 
 def synced(parameter: Tensor, layout: Layout, comm: Communicator) -> Tensor:

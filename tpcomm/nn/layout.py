@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.communicator import Communicator
 from tpcomm.nn.split import Split
 from tpcomm.ops.shapes import resized
+from tpcomm.resolve import resolve
 
 
 @dataclass(frozen=True)

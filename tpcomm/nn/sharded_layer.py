@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
 from tpcomm.nn.split import Split
+from tpcomm.resolve import resolve
 
 SplitLike = Split | Sequence[int] | None
 

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpcomm import ops
-from tpcomm.communicator import Communicator, Sizes, resolve
+from tpcomm.communicator import Communicator, Sizes
 from tpcomm.nn.layout import Layout
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.library import runs_directly
+from tpcomm.resolve import resolve
+from tpcomm.torch_private import assert_async
 
 
 class VocabParallelEmbedding(ShardedLayer):
@@ -133,7 +135,7 @@ def _check_tokens(ids: Tensor, vocabulary: int | Tensor) -> None:
     """Every rank refuses an id that none holds, which would otherwise count as zeros."""
     if not (ids.is_cpu and runs_directly(ids)):  # reading the answer would stall a GPU
         known = ((ids >= 0) & (ids < vocabulary)).all()
-        torch._assert_async(known, "a token id is outside the vocabulary")
+        assert_async(known, "a token id is outside the vocabulary")
     elif ids.numel():
         for extreme in map(int, ids.aminmax()):
             if not 0 <= extreme < vocabulary:

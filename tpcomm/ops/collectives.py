@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcomm.communicator import Communicator, Sizes, resolve
+from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import Place, comm_at, define, needs_grad, place_of, runs_directly
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
+from tpcomm.resolve import resolve
 from tpcomm.sharding import Parts, wrap_dim
 
 

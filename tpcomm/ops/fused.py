@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpcomm.communicator import Communicator, resolve
+from tpcomm.communicator import Communicator
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.matmul import (
@@ -19,6 +19,8 @@ from tpcomm.ops.matmul import (
     dense,
     weight_grad,
 )
+from tpcomm.resolve import resolve
+from tpcomm.torch_private import in_autocast, without_autocast
 from tpcomm.transports import local_matmul
 
 
@@ -37,7 +39,7 @@ def linear_all_reduce(
     """
     comm = resolve(comm)
     direct = runs_directly(x, weight, bias, residual)
-    if torch._C._is_any_autocast_enabled():
+    if in_autocast():
         x, weight, bias = autocast(x, weight, bias)
     if residual is not None and residual.dtype is not x.dtype:
         return linear_all_reduce(x, weight, bias, comm=comm) + residual
@@ -119,7 +121,7 @@ def _all_reduce_rms_norm(
     if fused is not None:
         return fused
     total = comm.all_reduce(x).add_(residual)
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return F.rms_norm(total, weight.shape, weight, eps), total
 
 

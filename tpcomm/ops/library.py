@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tpcomm.communicator import Communicator, from_handle
+from tpcomm.communicator import Communicator
+from tpcomm.registry import from_handle
+from tpcomm.torch_private import (
+    in_dispatch_mode,
+    in_forward_ad,
+    in_functorch,
+    in_jit_trace,
+    keep_in_order,
+    without_autocast,
+    without_view_tracking,
+)
 
 _library = torch.library.Library("tpcomm", "FRAGMENT")
 
@@ -18,9 +26,6 @@ _library = torch.library.Library("tpcomm", "FRAGMENT")
 Place = Sequence[int]
 
 _grad_enabled = torch.is_grad_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transformed = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -37,9 +42,9 @@ def runs_directly(*tensors: Tensor | None) -> bool:
 
     The answer is a rank's own affair: both ways must make the same collective calls.
     """
-    if forward_ad._current_level >= 0:  # the operators would drop the tangent without a word
+    if in_forward_ad(tensors):  # the operators would drop the tangent without a word
         raise NotImplementedError("tpcomm's operations have no forward-mode derivatives")
-    if is_compiling() or _dispatch_modes() or _transformed() or _jit_tracing():
+    if is_compiling() or in_dispatch_mode() or in_functorch() or in_jit_trace():
         return False
     recording = _grad_enabled()
     for x in tensors:
@@ -62,6 +67,13 @@ def _keep_options(ctx: Any, inputs: tuple, output: Any) -> None:
     ctx.options = inputs[1:]
 
 
+def _refuse_tracing(*_: Any) -> None:
+    raise NotImplementedError(
+        f"torch {torch.__version__} may reorder tpcomm's collectives when it compiles them: "
+        "run the model eagerly, or upgrade tpcomm"
+    )
+
+
 def define(
     schema: str,
     kernel: Callable,
@@ -75,17 +87,16 @@ def define(
     """
 
     def run(*args: Any) -> Any:
-        # Autograd must not take a reshaped result for a view, which nobody could then write to.
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        with without_view_tracking(), without_autocast():
             return kernel(*args[:-1], comm_at(args[-1]))
 
     name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, run, "CompositeExplicitAutograd")
     qualified = f"tpcomm::{name}"
-    torch.library.register_fake(qualified, fake, lib=_library)
+    ordered = keep_in_order(_library, qualified)
+    torch.library.register_fake(qualified, fake if ordered else _refuse_tracing, lib=_library)
     if backward is not None:
         torch.library.register_autograd(
             qualified, backward, setup_context=setup_context, lib=_library
         )
-    _library._register_effectful_op(qualified, EffectType.ORDERED)
     return getattr(torch.ops.tpcomm, name).default

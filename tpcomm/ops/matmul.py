@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcomm.ops.library import runs_directly
+from tpcomm.torch_private import in_autocast
 from tpcomm.transports import local_matmul
 
 FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -62,7 +63,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
 
 def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
     """The operands as autocast would hand them to `F.linear`."""
-    if not torch._C._is_any_autocast_enabled():
+    if not in_autocast():
         return [x, *others]
     device = x.device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):

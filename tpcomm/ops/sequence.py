@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tpcomm.communicator import Communicator, Sizes, resolve
+from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.collectives import all_gather, all_reduce, reduce_scatter
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.matmul import as_matrix, autocast, check_given, check_linear, dense, weight_grad
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
+from tpcomm.resolve import resolve
 from tpcomm.sharding import Parts, wrap_dim
 from tpcomm.transports import local_matmul
 

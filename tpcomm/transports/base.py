@@ -2,13 +2,52 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tpcomm._C import shm
 from tpcomm.bootstrap.group import Group
 from tpcomm.sharding import Parts
+
+
+class Capabilities(NamedTuple):
+    """What a transport can do. Code above the transports asks this, never a name or a class."""
+
+    capturable: bool = False  # its calls on CUDA tensors can be captured in a CUDA graph
+    compares_calls: bool = False  # ranks that make different calls get `MismatchError`
+    shares_memory: bool = False  # peers read and write the tensors of `empty` directly
+
+
+class Shortcuts:
+    """The commonest blocking calls, in forms that skip the communicator's general path.
+
+    Each gives None, having done nothing, for arguments that it does not take; the general path then
+    converts or refuses them. Ranks may differ in the path that they take. This class takes none.
+    """
+
+    def all_reduce_(self, x: Tensor, op: str, /) -> Tensor | None:
+        return None
+
+    def all_reduce(self, x: Tensor, op: str, /) -> Tensor | None:
+        return None
+
+    def broadcast_(self, x: Tensor, root: int, /) -> Tensor | None:
+        return None
+
+    # These take the default parts along dimension 0.
+
+    def all_gather(self, x: Tensor, out: Tensor | None, /) -> Tensor | None:
+        return None
+
+    def reduce_scatter(self, x: Tensor, op: str, out: Tensor | None, /) -> Tensor | None:
+        return None
+
+    def all_to_all(self, x: Tensor, out: Tensor | None, /) -> Tensor | None:
+        return None
+
+
+NO_SHORTCUTS = Shortcuts()
 
 
 class Transport(ABC):
@@ -22,9 +61,9 @@ class Transport(ABC):
     Integer `avg` wraps the sum and truncates toward zero. On bool, `sum` is or and `prod` is and.
     """
 
-    name: str
-    # Native forms of the communicator's commonest calls, which give None for what they do not take.
-    shortcuts: "shm.Shortcuts | None" = None
+    name: str  # for people: `Communicator.backend`
+    capabilities = Capabilities()
+    shortcuts = NO_SHORTCUTS
 
     def __init__(self, group: Group) -> None:
         self.group = group

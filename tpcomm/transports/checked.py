@@ -12,7 +12,7 @@ from tpcomm.errors import CommError, MismatchError
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Transport
 from tpcomm.transports.calls import Call, Lane, digest, mismatch, title
-from tpcomm.transports.wire.transport import WireTransport
+from tpcomm.transports.network.transport import NetworkTransport
 
 _RECORD_BYTES = 256  # a call's digest, then as much of its text as fits
 
@@ -23,6 +23,7 @@ class CheckedTransport(Transport):
     def __init__(self, inner: Transport, cpu: Transport) -> None:
         super().__init__(inner.group)
         self.name = inner.name
+        self.capabilities = inner.capabilities._replace(compares_calls=True)
         self._inner = inner
         self._cpu: Transport = cpu._cpu if isinstance(cpu, CheckedTransport) else cpu
         self._begun: Counter[Lane] = Counter()
@@ -109,7 +110,7 @@ class CheckedTransport(Transport):
 
     def split(self, group: Group | None, ranks: Sequence[int]) -> Transport | None:
         inner = self._inner.split(group, ranks)
-        if inner is not None and inner.name == "shm":  # which always compares
+        if inner is not None and inner.capabilities.compares_calls:
             return inner
         cpu = inner if self._cpu is self._inner else self._cpu.split(group, ranks)
         return None if inner is None or cpu is None else CheckedTransport(inner, cpu)
@@ -135,7 +136,7 @@ class CheckedTransport(Transport):
         self._begun[lane] += 1
         text = title(call, lane, self._begun[lane])
         try:
-            if isinstance(self._cpu, WireTransport):
+            if isinstance(self._cpu, NetworkTransport):
                 # Its errors and stall reports then speak of `call`, not of the comparison.
                 with self._cpu.during(call, lane):
                     self._compare(call, lane, text)

@@ -1,8 +1,4 @@
-"""The commonest calls on a GPU transport, whose cost to a program is the host's time.
-
-Each method gives None, having done nothing, for arguments that are not plain; the communicator's
-general path then converts or refuses them. Ranks may differ in the path that they take.
-"""
+"""The commonest calls on a GPU transport, whose cost to a program is the host's time."""
 
 import functools
 
@@ -11,14 +7,17 @@ from torch import Tensor
 
 from tpcomm._C import is_dense_on
 from tpcomm.sharding import Parts
-from tpcomm.transports.base import Transport
-from tpcomm.transports.operands import mark_written, overlap
+from tpcomm.torch_private import mark_written
+from tpcomm.transports.base import Shortcuts, Transport
+from tpcomm.transports.operands import overlap
 
 _parts_of_part = functools.lru_cache(Parts.of_part)
 _parts_of_whole = functools.lru_cache(Parts.of_whole)
 
 
-class GpuShortcuts:
+class GpuShortcuts(Shortcuts):
+    """Leaves out `all_to_all`: beside a send and a receive for each rank, any path is cheap."""
+
     def __init__(self, transport: Transport, device: torch.device) -> None:
         self._transport = transport
         self._rank, self._size, self._index = transport.rank, transport.size, device.index
@@ -44,8 +43,6 @@ class GpuShortcuts:
         self._transport.broadcast(x, root)
         return x
 
-    # These take the default parts along dimension 0.
-
     def all_gather(self, x: Tensor, out: Tensor | None, /) -> Tensor | None:
         if not (is_dense_on(x, self._index) and x.ndim):
             return None
@@ -61,9 +58,6 @@ class GpuShortcuts:
         if (out := self._output(out, x, parts.part_shape(self._rank))) is not None:
             self._transport.reduce_scatter(x, out, parts, op)
         return out
-
-    def all_to_all(self, x: Tensor, out: Tensor | None, /) -> None:
-        """Left to the general path, which is cheap beside a send and a receive for each rank."""
 
     def _output(self, out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
         if out is None:

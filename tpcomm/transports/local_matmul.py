@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcomm._C import kernels
+from tpcomm.torch_private import cpu_multiplies_natively
 
 # Up to here, passes of the few-row kernel cost less than converting the weight.
 _MAX_ROWS_IN_PASSES = 6 * kernels.MAX_ROWS
@@ -45,13 +46,7 @@ def _is_emulated(dtype: torch.dtype) -> bool:
     """Whether torch lacks a fast matmul of this type here. Widening is 3 to 8 times as fast."""
     if dtype not in (torch.bfloat16, torch.float16):
         return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    if dtype is torch.bfloat16:
-        # oneDNN also accepts AVX-512 without bf16 instructions, and then imitates them.
-        imitated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-        return imitated or not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return not (torch.backends.mkldnn.is_available() and cpu_multiplies_natively(dtype))
 
 
 def _natively(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

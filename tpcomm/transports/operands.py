@@ -19,9 +19,6 @@ _OPS_BY_DTYPE: dict[torch.dtype, tuple[str, ...]] = {
     torch.bool: ("sum", "min", "max", "prod"),
 }
 
-# Writing through a pointer is invisible to autograd, which must learn that a saved tensor changed.
-mark_written = torch._C._increment_version
-
 
 def check_tensor(x: Tensor) -> None:
     if type(x) is not Tensor:
@@ -97,7 +94,7 @@ def output(out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Both are dense."""
+    """Whether two contiguous tensors share memory."""
     return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import NO_SHORTCUTS, Transport
 
 _TIMED = {
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"),
@@ -52,7 +52,9 @@ def timed(transport: Transport, stopwatch: Stopwatch) -> Transport:
 class _StandIn:
     def __init__(self, inner: Transport, stopwatch: Stopwatch) -> None:
         self._inner = inner
-        self.shortcuts = None
+        self.shortcuts = NO_SHORTCUTS
+        # A replayed graph would make its calls uncounted.
+        self.capabilities = inner.capabilities._replace(capturable=False)
         for name in _TIMED:
             setattr(self, name, stopwatch.running()(getattr(inner, name)))
         for name in _FUSED:

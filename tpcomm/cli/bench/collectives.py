@@ -8,7 +8,7 @@ import typer
 
 from tpcomm.bench import collectives
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
 from tpcomm.communicator import Communicator
 from tpcomm.startup import DEFAULT_TIMEOUT
@@ -63,11 +63,11 @@ def command(
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
-    ranks: common.Ranks = None,
-    backend: common.Backend = "auto",
-    rendezvous: common.Rendezvous = None,
-    device: common.Device = None,
-    timeout: common.Timeout = DEFAULT_TIMEOUT,
+    ranks: options.Ranks = None,
+    backend: options.Backend = "auto",
+    rendezvous: options.Rendezvous = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     sizes, element = [_parse_bytes(smallest)], _parse_dtype(dtype)
     last = _parse_bytes(largest) if largest else max(64 << 20, sizes[0])
@@ -82,7 +82,7 @@ def command(
         shown = progress(comm, sizes, collectives.size_name)
         return collectives.run(comm, str(context.command.name), shown, element, op, seconds)
 
-    common.run_job(
+    job.run_job(
         Output(json, csv, plot).reporting(measure),
         ranks=ranks,
         backend=backend,

@@ -6,7 +6,7 @@ import typer
 
 from tpcomm.bench import host_time
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, progress
 from tpcomm.communicator import Communicator
 from tpcomm.startup import DEFAULT_TIMEOUT
@@ -19,18 +19,18 @@ def command(
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
-    ranks: common.Ranks = None,
-    backend: common.Backend = "auto",
-    rendezvous: common.Rendezvous = None,
-    device: common.Device = None,
-    timeout: common.Timeout = DEFAULT_TIMEOUT,
+    ranks: options.Ranks = None,
+    backend: options.Backend = "auto",
+    rendezvous: options.Rendezvous = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Time how long small collectives keep the host. On a GPU, that leaves out their running."""
 
     def measure(comm: Communicator) -> Report:
         return host_time.run(comm, progress(comm, host_time.COLLECTIVES, str), bursts)
 
-    common.run_job(
+    job.run_job(
         Output(json, csv, plot).reporting(measure),
         ranks=ranks,
         backend=backend,

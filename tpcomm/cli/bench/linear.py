@@ -8,7 +8,7 @@ import typer
 
 from tpcomm.bench import linear
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
 from tpcomm.communicator import Communicator
 from tpcomm.startup import DEFAULT_TIMEOUT
@@ -31,16 +31,16 @@ def command(
     inner: Annotated[
         int, typer.Option(min=1, max=_MAX_LENGTH, help="Its side that is split over the ranks.")
     ] = 2048,
-    dtype: common.DType = None,
+    dtype: options.DType = None,
     seconds: Seconds = 0.5,
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
-    ranks: common.Ranks = None,
-    backend: common.Backend = "auto",
-    rendezvous: common.Rendezvous = None,
-    device: common.Device = None,
-    timeout: common.Timeout = DEFAULT_TIMEOUT,
+    ranks: options.Ranks = None,
+    backend: options.Backend = "auto",
+    rendezvous: options.Rendezvous = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Time each fused op against the two steps that it replaces, by default in bfloat16."""
     for name in set(fused or ()) - set(linear.FUSED):
@@ -51,7 +51,7 @@ def command(
         shown = progress(comm, cases, lambda case: f"{case[0]}, rows: {case[1]}")
         return linear.run(comm, shown, hidden, inner, dtype or torch.bfloat16, seconds)
 
-    common.run_job(
+    job.run_job(
         Output(json, csv, plot).reporting(measure),
         ranks=ranks,
         backend=backend,

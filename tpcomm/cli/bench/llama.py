@@ -7,7 +7,7 @@ import typer
 
 from tpcomm.bench import llama
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
 from tpcomm.cli.generate import DEFAULT_MODEL
 from tpcomm.communicator import Communicator
@@ -48,16 +48,16 @@ def command(
     rounds: Annotated[
         int, typer.Option(min=1, max=1000, help="Turns for each contender, of at least one call.")
     ] = 5,
-    dtype: common.DType = None,
+    dtype: options.DType = None,
     seconds: Seconds = 1.0,
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
-    ranks: common.Ranks = None,
-    backend: common.Backend = "auto",
-    rendezvous: common.Rendezvous = None,
-    device: common.Device = None,
-    timeout: common.Timeout = DEFAULT_TIMEOUT,
+    ranks: options.Ranks = None,
+    backend: options.Backend = "auto",
+    rendezvous: options.Rendezvous = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Time a Llama: by default decoding after 32 tokens, and a prefill of 256."""
     for unknown in set(peer or ()) - {*llama.PEERS, "none"}:
@@ -91,7 +91,7 @@ def command(
         shown = progress(comm, cases, str)
         return llama.run(loaded, name, folder, cases, wanted, seconds, rounds, shown)
 
-    common.run_job(
+    job.run_job(
         Output(json, csv, plot).reporting(measure),
         ranks=ranks,
         backend=backend,

@@ -8,7 +8,7 @@ import typer
 
 from tpcomm.bench import peer_kernels
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
 from tpcomm.communicator import Communicator
 from tpcomm.transports.peer.connection import MAX_RANKS
@@ -22,7 +22,7 @@ def command(
     shards: Annotated[
         int, typer.Option(min=1, max=MAX_RANKS, help="The ranks that this process runs.")
     ] = 2,
-    dtype: common.DType = None,
+    dtype: options.DType = None,
     seconds: Seconds = 0.5,
     json: Json = None,
     csv: Csv = None,
@@ -43,4 +43,4 @@ def command(
         return peer_kernels.run(comm, ranks, shown, dtype or torch.bfloat16, seconds)
 
     # The communicator only carries timings, so NCCL need not start.
-    common.run_job(Output(json, csv, plot).reporting(measure), backend="gloo", device=device)
+    job.run_job(Output(json, csv, plot).reporting(measure), backend="gloo", device=device)

@@ -7,7 +7,7 @@ import torch
 import typer
 
 from tpcomm.bench.report import Report
-from tpcomm.cli import common
+from tpcomm.cli import job, options
 from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
 from tpcomm.cli.generate import DEFAULT_MODEL
 from tpcomm.communicator import Communicator
@@ -26,16 +26,16 @@ def command(
         int | None,
         typer.Option(min=1, show_default="a host's", help="Ranks that share a copy of the model."),
     ] = None,
-    dtype: common.DType = None,
+    dtype: options.DType = None,
     seconds: Seconds = 10.0,
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
-    ranks: common.Ranks = None,
-    backend: common.Backend = "auto",
-    rendezvous: common.Rendezvous = None,
-    device: common.Device = None,
-    timeout: common.Timeout = DEFAULT_TIMEOUT,
+    ranks: options.Ranks = None,
+    backend: options.Backend = "auto",
+    rendezvous: options.Rendezvous = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Time a fine-tuning step and find its peak memory, by default in float32."""
     from tpcomm.bench import train
@@ -50,7 +50,7 @@ def command(
 
         return train.run(comm, model, settings, tp, seconds, shown)
 
-    common.run_job(
+    job.run_job(
         Output(json, csv, plot).reporting(measure),
         ranks=ranks,
         backend=backend,

@@ -13,7 +13,7 @@ from tpcomm._C.nccl import Comm
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
 from tpcomm.sharding import Parts
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import Capabilities, Transport
 from tpcomm.transports.gpu_shortcuts import GpuShortcuts
 from tpcomm.transports.nccl.library import Nccl, check_compatible
 from tpcomm.transports.nccl.links import Links
@@ -25,6 +25,7 @@ _NOT_IN_NCCL = (torch.int16, torch.uint16)
 
 class NcclTransport(Transport):
     name = "nccl"
+    capabilities = Capabilities(capturable=True)
 
     def __init__(self, group: Group, device: torch.device, native: Comm | None = None) -> None:
         """Collective. `native` is the group's communicator, if a split has made it."""

@@ -12,7 +12,7 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
 from tpcomm.sharding import Parts
 from tpcomm.transports import local_matmul
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import Capabilities, Transport
 from tpcomm.transports.shm.workspace import Workspace
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,14 +26,14 @@ class _Closed:
 
 
 def _join(group: Group) -> shm.Team:
-    if group.size > shm.MAX_RANKS:
-        raise ValueError(f"shared memory serves up to {shm.MAX_RANKS} ranks, not {group.size}")
     machine = group.members[0].machine
     if apart := [rank for rank, each in enumerate(group.members) if each.machine != machine]:
-        raise CommError(
-            f"the shm backend needs one host, but {group.describe(apart)} cannot share memory "
-            f"with {group.describe([0])}: use backend='auto'"
+        raise ValueError(
+            "the shm backend needs all ranks in one container of one host, but "
+            f"{group.describe([0])} and {group.describe(apart[:1])} are apart; use the auto backend"
         )
+    if group.size > shm.MAX_RANKS:
+        raise ValueError(f"the shm backend takes at most {shm.MAX_RANKS} ranks, not {group.size}")
     names = [group.describe([rank]) for rank in range(group.size)]
     options = (group.rank, names, group.timeout, group.members[group.rank].crowded)
     team = shm.Team(*options, None) if group.rank == 0 else None
@@ -51,6 +51,7 @@ def _join(group: Group) -> shm.Team:
 
 class ShmTransport(Transport):
     name = "shm"
+    capabilities = Capabilities(compares_calls=True, shares_memory=True)
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)

@@ -15,8 +15,8 @@ from torch.distributed import PrefixStore, ProcessGroupGloo
 
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, CommTimeoutError
-from tpcomm.transports.wire.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
-from tpcomm.transports.wire.transport import WireTransport
+from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
+from tpcomm.transports.network.transport import NetworkTransport
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _NOTE_TAG = 2
 _UNUSED_TAG = 3  # nothing is ever sent with it
 
 
-class GlooTransport(WireTransport):
+class GlooTransport(NetworkTransport):
     name = "gloo"
 
     def __init__(self, group: Group) -> None:

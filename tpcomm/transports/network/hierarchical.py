@@ -9,18 +9,18 @@ from torch import Tensor
 from tpcomm.bootstrap.group import Group
 from tpcomm.sharding import Parts, split_sizes
 from tpcomm.transports.base import Transport
+from tpcomm.transports.network.arithmetic import accumulator
+from tpcomm.transports.network.gloo import GlooLink
+from tpcomm.transports.network.mpi import MpiLink
+from tpcomm.transports.network.transport import NetworkTransport, chunks
 from tpcomm.transports.shm.transport import ShmTransport
-from tpcomm.transports.wire.arithmetic import accumulator
-from tpcomm.transports.wire.gloo import GlooLink
-from tpcomm.transports.wire.mpi import MpiLink
-from tpcomm.transports.wire.transport import WireTransport, chunks
 
 STRIPE_BYTES = 256 << 10  # an all-reduce takes one more rank of each host for each this many
 
 _LINKS = {"gloo": GlooLink, "mpi": MpiLink}
 
 
-class HierarchicalTransport(WireTransport):
+class HierarchicalTransport(NetworkTransport):
     """Hosts may have any numbers of ranks, in any order.
 
     On each host one rank, the agent, handles the data of a given rank of another host, so that

@@ -18,7 +18,7 @@ from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
 from tpcomm.bootstrap.host import is_running
 
 HOSTS = {"gloo": None, "hierarchical": "abab"}  # for the faults that end a process
-WIRES = ["gloo", "hierarchical", "mpi"]
+NETWORKS = ["gloo", "hierarchical", "mpi"]
 FAULTY = [0, 3]  # rank 0 hosts the store, and leads its host; rank 3 does neither
 DEADLINE = 1.5
 
@@ -46,7 +46,7 @@ def await_reports(folder, count):
 
 def opened(flat, backend, timeout=60):
     flat.barrier()
-    flat._transport.group.timeout = timeout
+    flat.group.timeout = timeout
     return backends.on_pretend_hosts(flat, HOSTS[backend]) if HOSTS.get(backend) else flat
 
 
@@ -78,7 +78,7 @@ MISMATCHES = {
 }
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 @pytest.mark.parametrize(("index", "odd_call"), list(enumerate(MISMATCHES)))
 def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call):
     faulty = FAULTY[index % 2]
@@ -96,7 +96,7 @@ def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call):
             assert line.startswith(f"  rank {rank} (") and line.endswith(f"call 2, {call}")
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 def test_all_to_all_counts_that_disagree(ranks, backend):
     def body(comm):
         expected = [1, 1, 2 if comm.rank == 0 else 1]
@@ -107,7 +107,7 @@ def test_all_to_all_counts_that_disagree(ranks, backend):
         assert "sends [1, 1, 1] elements and expects [1, 1, 2]" in str(error)
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 def test_a_receive_that_does_not_match_its_send(ranks, backend):
     def body(comm):
         if comm.rank == 1:
@@ -148,7 +148,7 @@ def test_a_deadlock_of_receives_shows_what_the_peer_waits_for(ranks):
         assert f"its last call: recv 1 from rank {rank}, recv(float32[3])" in str(error)
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 @pytest.mark.parametrize("faulty", FAULTY)
 def test_a_rank_that_closes_early_is_named(ranks, backend, faulty):
     def body(comm):
@@ -161,7 +161,7 @@ def test_a_rank_that_closes_early_is_named(ranks, backend, faulty):
     assert_blames(errors, faulty, PeerLostError, *phrases)
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 def test_ranks_go_on_sending_after_another_has_closed(ranks, tmp_path, backend):
     def body(comm):
         if comm.rank == 0:
@@ -176,7 +176,7 @@ def test_ranks_go_on_sending_after_another_has_closed(ranks, tmp_path, backend):
     assert backends.run(ranks, backend, 3, body)[2] == [3.0, 5.0]
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 @pytest.mark.parametrize("faulty", FAULTY)
 def test_ctrl_c_ends_a_wait_and_the_others_learn_of_it(ranks, tmp_path, backend, faulty):
     def body(comm):
@@ -194,7 +194,7 @@ def test_ctrl_c_ends_a_wait_and_the_others_learn_of_it(ranks, tmp_path, backend,
     assert "KeyboardInterrupt" in str(errors[faulty])
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 def test_waiting_for_a_late_rank_does_not_spin(ranks, backend):
     def body(comm):
         time.sleep(1.0 * (comm.rank == 0))
@@ -206,7 +206,7 @@ def test_waiting_for_a_late_rank_does_not_spin(ranks, backend):
         assert seconds < 0.2
 
 
-@pytest.mark.parametrize("backend", WIRES)
+@pytest.mark.parametrize("backend", NETWORKS)
 def test_close_needs_no_peer_and_ends_a_call_in_flight(ranks, tmp_path, backend):
     def body(comm):
         if comm.rank == 0:
@@ -291,7 +291,7 @@ import os, sys, time, torch, tpcomm
 comm = tpcomm.init("mpi", timeout=200)
 os.write(1, b"pid %d\\n" % os.getpid())  # in one piece, since the ranks share stdout
 comm.barrier()
-comm._transport.group.timeout = 1
+comm.group.timeout = 1
 if comm.rank == 0:
     time.sleep(600)
 try:

@@ -10,8 +10,8 @@ from tpcomm.bootstrap.crash import abort_mpi_at_exit
 from tpcomm.bootstrap.group import Group
 from tpcomm.bootstrap.mpi import world
 from tpcomm.errors import CommError
-from tpcomm.transports.wire.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
-from tpcomm.transports.wire.transport import WireTransport
+from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
+from tpcomm.transports.network.transport import NetworkTransport
 
 # MPI's counts have 32 bits. Pieces much smaller than that show whether data is still flowing.
 PIECE_BYTES = 1 << 20
@@ -23,7 +23,7 @@ _LONGEST_NAP = 0.005
 _abandoned: list[Any] = []
 
 
-class MpiTransport(WireTransport):
+class MpiTransport(NetworkTransport):
     name = "mpi"
 
     def __init__(self, group: Group) -> None:

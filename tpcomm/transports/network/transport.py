@@ -19,16 +19,16 @@ from tpcomm.errors import CommError, CommTimeoutError, MismatchError
 from tpcomm.sharding import Parts, split_sizes
 from tpcomm.transports.base import Transport
 from tpcomm.transports.calls import Call, Lane
-from tpcomm.transports.wire.arithmetic import reduce_into
-from tpcomm.transports.wire.link import Link, LinkError, Messages
-from tpcomm.transports.wire.roll_call import Entry, RollCall
+from tpcomm.transports.network.arithmetic import reduce_into
+from tpcomm.transports.network.link import Link, LinkError, Messages
+from tpcomm.transports.network.roll_call import Entry, RollCall
 
 CHUNK_BYTES = 16 << 20  # reductions go chunk by chunk, which bounds their scratch memory
 ONE_ROUND_BYTES = 128 << 10  # up to here, sending everything to everyone beats two rounds
 KEPT_BYTES = 256 << 10  # scratch memory from here up is kept: malloc would map it anew each time
 
 
-class WireTransport(Transport):
+class NetworkTransport(Transport):
     """The public methods record the call and stage CUDA tensors through the host.
 
     The private ones of the same names do the work, on flat host tensors.

@@ -1,13 +1,11 @@
-"""The options that all commands take, and `run_job`, which acts on them."""
+"""Runs a command's body on each rank of its job, and reports the first failure."""
 
 import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
 
-import torch
 import typer
 
 from tpcomm import startup
@@ -16,69 +14,11 @@ from tpcomm.bootstrap.devices import pin_to_cores
 from tpcomm.cli import failures, local
 from tpcomm.communicator import Communicator
 from tpcomm.errors import PeerLostError
-from tpcomm.transports.select import BACKENDS
+from tpcomm.transports.backends import BACKENDS
 
 IsFirst = Callable[[], bool] | None  # tells one rank of `-n` that it is the first to fail
 
-MAX_LOCAL_RANKS = 256
-
-_DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
-_PANEL = "Job"
 INTERRUPTED = 130
-
-
-def parse_dtype(name: str | torch.dtype) -> torch.dtype:
-    if isinstance(name, torch.dtype):
-        return name
-    if name not in _DTYPES:
-        raise typer.BadParameter(f"{name!r} is not one of {', '.join(_DTYPES)}")
-    return _DTYPES[name]
-
-
-def _job_option(*names: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=_PANEL, **settings)
-
-
-Ranks = Annotated[
-    int | None,
-    _job_option(
-        "-n",
-        "--ranks",
-        min=1,
-        max=MAX_LOCAL_RANKS,
-        metavar="N",
-        help="Start N ranks on this host. Without it: the launcher's job, or one rank.",
-    ),
-]
-Backend = Annotated[str, _job_option("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)}.")]
-Rendezvous = Annotated[
-    str | None,
-    _job_option(
-        "--rendezvous",
-        metavar="URL",
-        help="Where the ranks meet: tcp://host:port, file:///path or mpi://.",
-    ),
-]
-Device = Annotated[
-    str | None,
-    _job_option(
-        "--device", metavar="DEVICE", help="cpu, cuda or cuda:N. Without it: a GPU if there is one."
-    ),
-]
-Timeout = Annotated[
-    float, _job_option("--timeout", metavar="SECONDS", help="How long to wait for another rank.")
-]
-DType = Annotated[
-    torch.dtype | None,
-    typer.Option("--dtype", parser=parse_dtype, metavar="DTYPE", help=f"{', '.join(_DTYPES)}."),
-]
 
 
 def run_job(
@@ -110,7 +50,7 @@ def run_job(
 
 
 def needs_mpirun(backend: str, rendezvous: str | None) -> bool:
-    return backend == "mpi" or rendezvous == "mpi://"
+    return BACKENDS[backend].needs_mpirun or rendezvous == "mpi://"
 
 
 def on_each_rank(
@@ -173,13 +113,16 @@ def _run_rank(
 
 
 def _should_speak(error: Exception, comm: Communicator | None, is_first: IsFirst) -> bool:
-    """True on one rank. The others return late, since an exit makes the launcher end them all."""
+    """Whether this rank should print the job's error. Exactly one rank should.
+
+    The others get their answer late: once a rank exits, the launcher ends them all.
+    """
     if isinstance(error, PeerLostError):
         time.sleep(failures.TURN_SECONDS)  # the cause is more worth hearing
     if is_first is not None:
         speaks = is_first()
     elif comm is not None:
-        speaks = comm._transport.group.is_first("to fail")
+        speaks = comm.group.is_first("to fail")
     else:
         failures.let_lower_ranks_speak()
         speaks = True

@@ -17,7 +17,7 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.bootstrap.host import is_running
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from tpcomm.transports.calls import Call, Lane, digest, mismatch, title
-from tpcomm.transports.wire.link import NOTE_BYTES, PATIENCE, Link
+from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link
 
 ANSWER_SECONDS = 2.0  # how long a silent rank is given
 _TEXT_LIMIT = 400  # five texts and the rest of a note fit in NOTE_BYTES

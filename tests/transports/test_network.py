@@ -10,7 +10,7 @@ import tpcomm
 from tests.ranks import run_fresh
 from tests.transports import backends
 from tests.transports.mpi_pool import require_mpi
-from tpcomm.transports.wire import transport as wire
+from tpcomm.transports.network import transport as network
 
 SETUPS = [
     ("gloo", 1, None),
@@ -58,7 +58,7 @@ def check_every_collective(comm, count, dtype):
 @pytest.mark.parametrize(("backend", "size", "hosts"), SETUPS)
 def test_every_algorithm_gives_the_exact_result_rounded_once(ranks, backend, size, hosts):
     def body(comm):
-        with mock.patch.object(wire, "CHUNK_BYTES", 600_000):
+        with mock.patch.object(network, "CHUNK_BYTES", 600_000):
             with torch.inference_mode():  # the scratch memory that this leaves is used below
                 comm.all_reduce_(torch.ones(400_003))
             for count in (0, 1, 7, 400_003):

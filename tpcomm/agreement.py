@@ -1,0 +1,69 @@
+"""Asks whether every rank succeeded, and whether all hold the same facts.
+
+Each function is collective, gives all ranks one answer, and leaves the communicator usable.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tpcomm.communicator import Communicator
+from tpcomm.errors import MismatchError
+
+# The types that an error keeps on the other ranks, most specific first.
+_KINDS = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, ImportError)
+_SHOWN_CHARACTERS = 100  # a longer fact travels as a digest
+
+
+def together(comm: Communicator, task: Callable[[], Any]) -> list[Any]:
+    """Each rank's JSON result of `task`, which must not itself communicate.
+
+    If it raises on any rank, it raises on all.
+    """
+    try:
+        result = task()
+    except Exception as error:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+        comm.all_gather_json([kind.__name__, str(error) or type(error).__name__])
+        raise
+    outcomes = comm.all_gather_json([None, result])
+    for rank, (failure, message) in enumerate(outcomes):
+        if failure is not None:
+            raised = {kind.__name__: kind for kind in _KINDS}.get(failure, RuntimeError)
+            raise raised(f"{message} (on rank {rank}, {comm.hosts[rank]})")
+    return [result for _, result in outcomes]
+
+
+def on_first(comm: Communicator, task: Callable[[], Any]) -> Any:
+    """`together`, for a task that rank 0 alone runs. All ranks get its result."""
+    return together(comm, task if comm.rank == 0 else lambda: None)[0]
+
+
+def first_problem(comm: Communicator, problem: str) -> str:
+    """The lowest rank's `problem` that is not empty, or "": for ranks that fall back together."""
+    return next(filter(None, comm.all_gather_json(problem)), "")
+
+
+def require_same(comm: Communicator, facts: Mapping[str, Any], remedy: str) -> None:
+    """Raise `MismatchError` unless each of `facts` has the same `repr` on all ranks.
+
+    The error names the first fact that differs, two ranks that differ in it, and `remedy`.
+    """
+    if comm.size == 1:
+        return
+    first, *others = comm.all_gather_json({name: _shown(fact) for name, fact in facts.items()})
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            values = first.get(name, "nothing"), theirs.get(name, "nothing")
+            if values[0] != values[1]:
+                raise MismatchError(
+                    f"ranks 0 and {rank} have different {name}: {values[0]} and {values[1]}; "
+                    f"{remedy}"
+                )
+
+
+def _shown(fact: Any) -> str:
+    text = repr(fact)
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[:40]}... (digest {hashlib.sha256(text.encode()).hexdigest()[:16]})"

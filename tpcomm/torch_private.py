@@ -1,0 +1,121 @@
+"""Every private name of torch's that tpcomm uses.
+
+Each has a fallback. If a later torch moves a name, one feature is slower or is refused, and the
+rest of the package works. The extension looks up `mark_written` and `empty_on_cpu` here.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+used: list[str] = []
+missing: list[str] = []  # those of `used` that this torch lacks
+
+
+def _find(name: str, fallback: Any) -> Any:
+    """The object at `module:attribute.attribute`, or else `fallback`."""
+    used.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        missing.append(name)
+        return fallback
+
+
+# Tensors
+
+# A write through a pointer is invisible to autograd, which must learn that a saved tensor changed.
+mark_written: Callable[[Sequence[Tensor]], None] = _find(
+    "torch:_C._increment_version", torch.autograd.graph.increment_version
+)
+
+# What compiled graphs allocate with. It skips the dispatcher, and costs a third of `new_empty`.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _find(
+    "torch:_C._dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+# Fails if a one-element tensor is false, without making the host wait for a GPU.
+assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_now)
+
+
+# What is recording a call. "Something is" is always a safe answer: the call takes the dispatcher.
+
+in_dispatch_mode: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", lambda: True)
+in_functorch: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", lambda: True)
+in_jit_trace: Callable[[], bool] = _find("torch:_C._is_tracing", torch.jit.is_tracing)
+
+_has_dual_level = _find("torch.autograd.forward_ad:_current_level", None) is not None
+
+
+def in_forward_ad(operands: Sequence[object]) -> bool:
+    """Whether forward-mode differentiation may have given one of `operands` a tangent."""
+    if _has_dual_level:
+        return forward_ad._current_level >= 0
+    tensors = (x for x in operands if isinstance(x, Tensor))
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+# Autocast
+
+in_autocast: Callable[[], bool] = _find(
+    "torch:_C._is_any_autocast_enabled",
+    lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
+)
+
+
+@contextlib.contextmanager
+def _autocast_off() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+without_autocast: Callable[[], contextlib.AbstractContextManager] = _find(
+    "torch:_C._DisableAutocast", _autocast_off
+)
+
+
+# Operators
+
+# Inside it autograd does not take a reshaped result for a view, which nobody could then write to.
+without_view_tracking: Callable[[], contextlib.AbstractContextManager] = _find(
+    "torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext
+)
+
+_ORDERED = _find("torch._library.effects:EffectType.ORDERED", None)
+_register_effect = _find("torch.library:Library._register_effectful_op", None)
+
+
+def keep_in_order(library: torch.library.Library, operator: str) -> bool:
+    """Stop compilers from dropping, merging or moving calls of `operator`. False if none can."""
+    if _ORDERED is None or _register_effect is None:
+        return False
+    _register_effect(library, operator, _ORDERED)
+    return True
+
+
+# The processor
+
+_has_avx512 = _find("torch.cpu:_is_avx512_supported", lambda: False)
+_has_avx512_bf16 = _find("torch.cpu:_is_avx512_bf16_supported", lambda: False)
+_onednn_has_bf16 = _find("torch:ops.mkldnn._is_mkldnn_bf16_supported", lambda: False)
+_onednn_has_fp16 = _find("torch:ops.mkldnn._is_mkldnn_fp16_supported", lambda: False)
+
+
+def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether torch's matmul has instructions for the 16-bit `dtype` on this processor."""
+    if dtype is torch.float16:
+        return _onednn_has_fp16()
+    imitated = _has_avx512() and not _has_avx512_bf16()  # oneDNN accepts it, and is slow
+    return _onednn_has_bf16() and not imitated

@@ -1,0 +1,86 @@
+"""The table of backends, and the transports that each opens. One is imported only when chosen."""
+
+import pkgutil
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from tpcomm.bootstrap.group import Group
+from tpcomm.transports.base import Transport
+
+MAX_SHM_RANKS = 64
+
+_TRANSPORTS = {
+    "shm": "shm.transport:ShmTransport",
+    "gloo": "network.gloo:GlooTransport",
+    "mpi": "network.mpi:MpiTransport",
+    "hierarchical": "network.hierarchical:HierarchicalTransport",
+    "nccl": "nccl.transport:NcclTransport",
+    "peer": "peer.transport:PeerTransport",
+    "checked": "checked:CheckedTransport",
+}
+
+
+class Backend(NamedTuple):
+    """What a name that users pass as `backend` stands for."""
+
+    devices: tuple[str, ...]  # the device types that it accepts
+    cpu: str | None = None  # its transport for CPU tensors; None: the best for the ranks' hosts
+    gpu: str | None = None  # its transport for CUDA tensors; None: they go through the CPU's
+    cpu_device: str | None = None  # its transport if the device is the CPU, where that differs
+    needs_mpirun: bool = False
+
+
+BACKENDS = {
+    "auto": Backend(("cpu", "cuda"), gpu="nccl"),
+    "shm": Backend(("cpu",), cpu="shm"),
+    # On the CPU, NCCL's transport refuses, unless its library takes host memory.
+    "nccl": Backend(("cpu", "cuda"), gpu="nccl", cpu_device="nccl"),
+    "peer": Backend(("cuda",), gpu="peer"),
+    "gloo": Backend(("cpu", "cuda"), cpu="gloo"),
+    "mpi": Backend(("cpu",), cpu="mpi", needs_mpirun=True),
+}
+
+
+def open_transports(
+    group: Group, backend: Backend, device: torch.device, *, check: bool, between: str
+) -> tuple[Transport, Transport]:
+    """Collective. The transports of `device` and of the CPU, which may be one.
+
+    `between`, gloo or mpi, joins the hosts where the backend leaves that open.
+    """
+    if device.type == "cpu" and backend.cpu_device:
+        cpu = _open(backend.cpu_device, group, device)
+    elif backend.cpu:
+        cpu = _open(backend.cpu, group)
+    else:
+        cpu = _open_best_for_hosts(group, between)
+    opened = [cpu]
+    try:
+        if device.type == "cuda" and backend.gpu:
+            opened.append(_open(backend.gpu, group, device))
+        if check:
+            opened = [
+                each if each.capabilities.compares_calls else _open("checked", each, cpu)
+                for each in opened
+            ]
+    except BaseException:
+        for transport in reversed(opened):
+            transport.close()
+        raise
+    return opened[-1], opened[0]
+
+
+def _open_best_for_hosts(group: Group, between: str) -> Transport:
+    ranks_by_machine = Counter(member.machine for member in group.members)
+    most = max(ranks_by_machine.values())
+    if len(ranks_by_machine) == 1 and most <= MAX_SHM_RANKS:
+        return _open("shm", group)
+    if 1 < most <= MAX_SHM_RANKS:
+        return _open("hierarchical", group, between)
+    return _open(between, group)
+
+
+def _open(name: str, *arguments: object) -> Transport:
+    return pkgutil.resolve_name(f"tpcomm.transports.{_TRANSPORTS[name]}")(*arguments)
