@@ -1,4 +1,10 @@
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
 #include "bindings/python.h"
+#include "core/deadline.h"
 #include "core/errors.h"
 
 namespace tpcomm {
@@ -22,6 +28,20 @@ void translate_errors(std::exception_ptr thrown) {
   }
 }
 
+double running_seconds() {
+  return std::chrono::duration<double>(RunningClock::now().time_since_epoch()).count();
+}
+
+// Python's exit handlers can neither read nor set the status. The C library's run after them.
+void fail_at_exit() {
+  const auto replace_success = [](int status, void*) {
+    if (status != 0) return;
+    std::fflush(nullptr);
+    _exit(EXIT_FAILURE);
+  };
+  on_exit(replace_success, nullptr);
+}
+
 }  // namespace
 
 void check_python_signals() {
@@ -35,6 +55,8 @@ PYBIND11_MODULE(_C, module) {
   using namespace tpcomm;
   py::register_local_exception_translator(translate_errors);
 
+  module.def("running_seconds", &running_seconds);
+  module.def("fail_at_exit", &fail_at_exit);
   bind_tensor(module);
   bind_isa(module);
   bind_shm(module.def_submodule("shm"));

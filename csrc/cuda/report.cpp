@@ -23,7 +23,7 @@ std::string arguments_of(const Call& call) {
     case Operation::kAllReduceRmsNorm:
       return concat(name_of(call.dtype), '[', call.detail, ", ", call.count, ']');
     case Operation::kBroadcast:
-      return concat(flat, ", root ", call.detail);
+      return concat(flat, ", root=", call.detail);
     case Operation::kAllGather:
       return parts;
     case Operation::kReduceScatter:

@@ -89,7 +89,7 @@ def test_different_calls_fail_on_every_rank_whatever_their_kernels_and_grids():
         "all_reduce(float32[5], sum)",
         "all_reduce(float16[4], sum)",
         "all_reduce(float32[4], avg)",
-        "broadcast(float32[4], root 0)",
+        "broadcast(float32[4], root=0)",
         "all_reduce(float32[4], sizes #1, sum)",
         "all_reduce(float32[4], sum)",
         "all_to_all(float32): a rank expects a part of another size than it is sent",

@@ -68,13 +68,13 @@ void expect(const Tensor& actual, const Array& expected, const char* call) {
 
 // Uneven parts of `length`; with more than two ranks, the second is empty.
 shm::Parts parts_of(int size, int64_t length) {
-  shm::Counts sizes(size, length / (size + 1));
+  Counts sizes(size, length / (size + 1));
   if (size > 2) sizes[1] = 0;
   sizes[0] = length - std::accumulate(sizes.begin() + 1, sizes.end(), int64_t{0});
   return {{length}, 0, sizes};
 }
 
-Array part_of(const Array& whole, const shm::Counts& sizes, int rank) {
+Array part_of(const Array& whole, const Counts& sizes, int rank) {
   return whole.part(std::accumulate(sizes.begin(), sizes.begin() + rank, int64_t{0}), sizes[rank]);
 }
 
@@ -111,7 +111,7 @@ Call moving(int size, DType dtype, int64_t length) {
     for (const Array& input : inputs) expected.append(part_of(input, parts.sizes, rank.index));
     const Array received(dtype, {expected.length()});
     shm::all_to_all(rank.team, rank.operand(inputs[rank.index]), received.tensor(), parts.sizes,
-                    shm::Counts(size, parts.sizes[rank.index]));
+                    Counts(size, parts.sizes[rank.index]));
     expect(received.tensor(), expected, "all_to_all");
   };
 }

@@ -3,6 +3,13 @@ from . import kernels as kernels
 from . import nccl as nccl
 from . import shm as shm
 
+def running_seconds() -> float:
+    """A monotonic clock for deadlines, which leaves out a stop of this process. It keeps true
+    time only while it is read at least every 0.25 s."""
+
+def fail_at_exit() -> None:
+    """If this process is going to exit with status 0, make that 1."""
+
 def cpu_isa() -> str: ...
 def select_cpu_isa(name: str) -> None: ...
 def supported_cpu_isas() -> list[str]: ...

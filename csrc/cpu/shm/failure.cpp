@@ -143,12 +143,14 @@ void Team::report_mismatch() const {
                              "\nEvery rank must make the same calls in the same order."));
 }
 
-// Passes on the first reason as it is, so that no chain of ranks can bury it.
+// Passes on the first reason as it is, so that no chain of ranks can bury it. A failure that is the
+// peer's own affair is, to this rank, the loss of that peer.
 void Team::report_failed(const Call& call, int peer) {
   const RankState& theirs = state(peer);
-  fail(theirs.failure, theirs.reason, theirs.origin);
-  raise(theirs.failure, concat(call, " on ", name(rank()), " cannot finish, because ",
-                               name(theirs.origin), " gave up: ", theirs.reason));
+  const Failure failure = theirs.failure == Failure::kOther ? Failure::kPeerLost : theirs.failure;
+  fail(failure, theirs.reason, theirs.origin);
+  raise(failure, concat(call, " on ", name(rank()), " cannot finish, because ", name(theirs.origin),
+                        " gave up: ", theirs.reason));
 }
 
 }  // namespace tpcomm::shm

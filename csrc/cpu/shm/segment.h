@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/call.h"
 #include "cpu/reduce.h"
-#include "cpu/shm/call.h"
 
 namespace tpcomm::shm {
 

@@ -1,4 +1,5 @@
-// The signature of a call: what the ranks must agree on, and what an error shows.
+// The description of a call: what the ranks must agree on, and what an error shows.
+// tpcomm/transports/calls.py has the same description, in the same words, for Python.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 #include "core/tensor.h"
 
-namespace tpcomm::shm {
+namespace tpcomm {
 
 using Counts = std::vector<std::int64_t>;
 
@@ -59,4 +60,4 @@ class Call {
   std::int64_t shape_[kShown] = {}, sizes_[kShown] = {};
 };
 
-}  // namespace tpcomm::shm
+}  // namespace tpcomm

@@ -1,9 +1,9 @@
-#include "cpu/shm/call.h"
+#include "core/call.h"
 
 #include <algorithm>
 #include <ostream>
 
-namespace tpcomm::shm {
+namespace tpcomm {
 namespace {
 
 constexpr const char* kNames[] = {
@@ -92,4 +92,4 @@ std::ostream& operator<<(std::ostream& out, const Call& call) {
   return out << ')';
 }
 
-}  // namespace tpcomm::shm
+}  // namespace tpcomm
