@@ -15,7 +15,7 @@ import torch
 from tests.hosts import network
 from tests.hosts.jobs import run_on
 from tpcomm import Communicator
-from tpcomm.bench import machine, peers, table
+from tpcomm.bench import baselines, machine, table
 from tpcomm.bench.collectives import Case, size_name
 from tpcomm.bench.measure import Contender, compare, verified
 from tpcomm.bench.report import Report, Row
@@ -38,7 +38,7 @@ def link_bytes(comm: Communicator, contender: Contender, host: network.Host) -> 
 
 
 def measure(start: Callable[..., Communicator], host: network.Host) -> Report:
-    with start() as comm, start(backend="gloo") as flat, peers.torch_distributed(comm):
+    with start() as comm, start(backend="gloo") as flat, baselines.torch_distributed(comm):
         report = Report("all-reduce", {"dtype": "float32"}, machine=machine.describe(comm))
         for size in SIZES:
             auto, on_torch = Case(comm, "all-reduce", size, torch.float32).contenders(None)

@@ -3,7 +3,7 @@
 import json
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -54,6 +54,7 @@ class Communicator:
         self.local_size = machines.count(machines[self.rank])
         self.local_rank = machines[: self.rank].count(machines[self.rank])
         self._dispatcher = Dispatcher(device, transport, cpu)
+        self._closing = ExitStack()
         self.handle = registry.add(self)  # stands for this communicator in traced graphs
 
     @property
@@ -366,6 +367,10 @@ class Communicator:
         """
         return self._dispatcher.timed()
 
+    def before_close(self, callback: Callable[[], object]) -> None:
+        """Have `close` call `callback` first. NCCL cannot close while a graph holds its calls."""
+        self._closing.callback(callback)
+
     def close(self) -> None:
         """Finish the calls in flight and free everything. Closing twice is harmless."""
         self.__exit__(None)
@@ -375,8 +380,10 @@ class Communicator:
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if registry.remove(self.handle):
-            # After an error the peers may never complete the calls in flight.
-            self._dispatcher.close(finish_calls=error_type is None)
+            try:
+                self._closing.close()
+            finally:  # after an error, the peers may never complete the calls in flight
+                self._dispatcher.close(finish_calls=error_type is None)
 
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size}, {self.backend}, {self.device})"

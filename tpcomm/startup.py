@@ -121,7 +121,7 @@ def open_job(
         "check setting": check,
         "use of MPI": job.in_mpi_order,
     }
-    group = handshake(job.venue, Claim(job.rank, job.size, job.job_id, terms), float(timeout))
+    group = handshake(job.rendezvous, Claim(job.rank, job.size, job.job_id, terms), float(timeout))
     comm = None
     try:
         if fit_threads:  # MKL gives torch one thread under mpirun, however many cores are free

@@ -35,10 +35,12 @@ def test_contenders_take_turns_and_are_timed_by_the_slowest_rank(ranks):
 
 def test_a_result_that_is_wrong_on_one_rank_is_not_timed(ranks):
     def body(comm):
-        def contender(name, is_peer):
-            return Contender(name, lambda: comm.rank, lambda rank: rank == 0, is_peer=is_peer)
+        def contender(name, is_baseline):
+            return Contender(
+                name, lambda: comm.rank, lambda rank: rank == 0, is_baseline=is_baseline
+            )
 
-        skipped, broken = {}, Contender("broken", lambda: 1 / 0, bool, is_peer=True)
+        skipped, broken = {}, Contender("broken", lambda: 1 / 0, bool, is_baseline=True)
         assert verified(comm, [contender("peer", True), broken], skipped) == []
         assert skipped == {
             "peer": "its result is wrong",

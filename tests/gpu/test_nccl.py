@@ -10,7 +10,7 @@ from tests.nccl.jobs import SHORT_TIMEOUT, reduce_once, run_job, values
 from tests.nccl.pools import gpu_ranks
 from tests.ranks import run_fresh
 from tests.values import assert_same_bits, inputs, reduced
-from tpcomm.bench import peers
+from tpcomm.bench import baselines
 
 pytestmark = pytest.mark.gpu
 
@@ -124,7 +124,7 @@ def test_it_needs_no_process_group_and_works_beside_torchs():
         assert tpcomm.build_info()["nccl_version"] == major * 10000 + minor * 100 + patch
         tensors = inputs(2, (1000,), torch.int64)
         x = own(comm, tensors)
-        with peers.torch_distributed(comm):
+        with baselines.torch_distributed(comm):
             for _ in range(3):
                 dist.all_reduce(comm.all_reduce_(x))
             assert_same_bits(x, reduced(tensors) * 32)

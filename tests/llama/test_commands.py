@@ -120,7 +120,7 @@ def test_bench_says_why_a_peer_is_left_out_and_times_no_wrong_result(ranks, tiny
         model, cases = Llama.from_pretrained(tiny), [llama.Case(False, 1, 5)]
 
         def run(folder):
-            return llama.run(model, "tiny", folder, cases, llama.PEERS[1:], 1e-3, 1, cases)
+            return llama.run(model, "tiny", folder, cases, llama.BASELINES[1:], 1e-3, 1, cases)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "_PROBE_BYTES", 0)

@@ -11,7 +11,7 @@ from tests.nccl import host_library
 from tests.nccl.host_library import HANG, ILLEGAL_ADDRESS, SYSTEM_ERROR, calls, inject
 from tests.nccl.jobs import SHORT_TIMEOUT, reduce_once, run_job, values
 from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
-from tpcomm.bootstrap.waiting import Patience
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.transports.nccl.library import check_compatible
 
 
@@ -112,7 +112,7 @@ def test_close_finishes_queued_calls_and_frees_every_handle_and_event():
             for _ in range(40):
                 comm.all_reduce_(x)
         assert comm.rank == 0 or received.item() == 1
-        for _ in Patience(30).polls():  # on a slow machine, close leaves the rest to a thread
+        for _ in Deadline(30).polls():  # on a slow machine, close leaves the rest to a thread
             if calls("cuEventCreate") == calls("cuEventDestroy_v2"):
                 break
         assert calls("cuEventCreate") == calls("cuEventDestroy_v2")

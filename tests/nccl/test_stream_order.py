@@ -47,7 +47,7 @@ class Trace(TorchDispatchMode):
     """Stands for torch.cuda and for the transport of rank 1 of 3."""
 
     rank, size = 1, 3
-    group = SimpleNamespace(members=[SimpleNamespace(kernel="one host")])
+    group = SimpleNamespace(members=[SimpleNamespace(boot_id="one host")])
 
     def __init__(self, dropped_wait):
         super().__init__()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpcomm.bench import machine, peers
+from tpcomm.bench import baselines, machine
 from tpcomm.bench.measure import Contender, compare, is_close, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
@@ -58,8 +58,8 @@ class Case:
         if comm.capabilities.shares_memory:
             found.append(self._contender(SHARED, self._on_tpcomm, comm.empty))
         if world is not None:
-            found.append(self._contender(peers.MPI, partial(self._on_mpi, world), ordinary))
-        return [*found, self._contender(peers.torch_name(comm), self._on_torch, ordinary)]
+            found.append(self._contender(baselines.MPI, partial(self._on_mpi, world), ordinary))
+        return [*found, self._contender(baselines.torch_name(comm), self._on_torch, ordinary)]
 
     def _input_of(self, rank: int) -> Tensor:
         generator = torch.Generator().manual_seed(rank)
@@ -93,7 +93,7 @@ class Case:
             return torch.equal(out.cpu(), self._expected)
 
         rewrite = partial(x.copy_, self._input)
-        return Contender(name, bind(x, out), is_right, rewrite, is_peer=bind != self._on_tpcomm)
+        return Contender(name, bind(x, out), is_right, rewrite, is_baseline=bind != self._on_tpcomm)
 
     # Each gives a call with its arguments bound, so that only the library's own time is counted.
     # A partial is the cheaper way, unless it has keywords, which it copies on every call.
@@ -113,8 +113,8 @@ class Case:
         op = getattr(dist.ReduceOp, self.op.replace("prod", "product").upper())
         return {
             "all-reduce": partial(dist.all_reduce, x, op),
-            "all-gather": partial(peers.all_gather, out, x),
-            "reduce-scatter": partial(peers.reduce_scatter, out, x, op),
+            "all-gather": partial(baselines.all_gather, out, x),
+            "reduce-scatter": partial(baselines.reduce_scatter, out, x, op),
             "broadcast": partial(dist.broadcast, x, 0),
             "all-to-all": partial(dist.all_to_all_single, out, x),
         }[self.collective]
@@ -152,8 +152,8 @@ def run(
 ) -> Report:
     settings = {"dtype": str(dtype).removeprefix("torch.")}
     report = Report(collective, settings | ({"op": op} if collective in REDUCING else {}))
-    world = peers.mpi_world(comm, report.skipped)
-    with peers.torch_distributed(comm):
+    world = baselines.mpi_world(comm, report.skipped)
+    with baselines.torch_distributed(comm):
         for size in sizes:
             case = Case(comm, collective, size, dtype, op)
             if report.rows and report.rows[-1].metrics["bytes"] == case.bytes:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpcomm.bench import peers
+from tpcomm.bench import baselines
 from tpcomm.bench.measure import Contender, summarise, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
@@ -38,13 +38,13 @@ def _contenders(comm: Communicator, collective: str) -> list[Contender]:
         ),
         "all_gather": (
             lambda: comm.all_gather(part, out=whole),
-            lambda: peers.all_gather(whole, part),
+            lambda: baselines.all_gather(whole, part),
             whole,
             inputs[:, :_ELEMENTS].flatten(),
         ),
         "reduce_scatter": (
             lambda: comm.reduce_scatter(whole, out=part),
-            lambda: peers.reduce_scatter(part, whole),
+            lambda: baselines.reduce_scatter(part, whole),
             part,
             inputs.sum(0).chunk(comm.size)[rank],
         ),
@@ -60,7 +60,7 @@ def _contenders(comm: Communicator, collective: str) -> list[Contender]:
 
     return [
         Contender("tpcomm", ours, is_right, prepare),
-        Contender(peers.torch_name(comm), torchs, is_right, prepare, is_peer=True),
+        Contender(baselines.torch_name(comm), torchs, is_right, prepare, is_baseline=True),
     ]
 
 
@@ -79,7 +79,7 @@ def _time_burst(comm: Communicator, contender: Contender) -> float:
 def run(comm: Communicator, collectives: Iterable[str], bursts: int) -> Report:
     """Each sample is the mean of a burst, on its slowest rank. Contenders take turns."""
     report = Report("host-time", {"elements": _ELEMENTS, "burst": _BURST})
-    with peers.torch_distributed(comm):
+    with baselines.torch_distributed(comm):
         for collective in collectives:
             contenders = verified(comm, _contenders(comm, collective), report.skipped)
             turns = [[_time_burst(comm, each) for each in contenders] for _ in range(1 + bursts)]

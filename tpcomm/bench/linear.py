@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcomm import ops
-from tpcomm.bench import machine, peers
+from tpcomm.bench import baselines, machine
 from tpcomm.bench.measure import Contender, compare, is_close, matmul_tolerance, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
@@ -75,7 +75,9 @@ class Case:
         return [
             Contender("fused", self._fused(), is_right, self._prepare),
             Contender("unfused", ours, is_right, self._prepare),
-            Contender(peers.torch_name(comm), torchs, is_right, self._prepare, is_peer=True),
+            Contender(
+                baselines.torch_name(comm), torchs, is_right, self._prepare, is_baseline=True
+            ),
         ]
 
     def _prepare(self) -> None:
@@ -110,13 +112,13 @@ def _torch_all_reduce(x: Tensor) -> Tensor:
 
 def _torch_all_gather(x: Tensor) -> Tensor:
     out = x.new_empty(len(x) * dist.get_world_size(), *x.shape[1:])
-    peers.all_gather(out, x)
+    baselines.all_gather(out, x)
     return out
 
 
 def _torch_reduce_scatter(x: Tensor) -> Tensor:
     out = x.new_empty(len(x) // dist.get_world_size(), *x.shape[1:])
-    peers.reduce_scatter(out, x)
+    baselines.reduce_scatter(out, x)
     return out
 
 
@@ -131,7 +133,7 @@ def run(
     """`cases` are pairs of a fused operation and a row count."""
     settings = {"hidden": hidden, "inner": inner, "dtype": str(dtype).removeprefix("torch.")}
     report = Report("linear", settings)
-    with peers.torch_distributed(comm), torch.no_grad():
+    with baselines.torch_distributed(comm), torch.no_grad():
         for fused, rows in cases:
             case = Case(comm, fused, rows, hidden, inner, dtype)
             label = f"{fused}, {case.rows} row{'s' * (case.rows > 1)}"

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from tpcomm.agreement import first_problem
+from tpcomm.bench import baselines, machine, memory
 from tpcomm.bench import llama_engines as engines
-from tpcomm.bench import machine, memory, peers
 from tpcomm.bench.measure import Contender, compare, first_line, is_close, verified
 from tpcomm.bench.report import Report, Row, Timing
 from tpcomm.llama import Llama, LlamaConfig
 from tpcomm.nn import layouts
 
 OWN = "tpcomm"
-PEERS = ("torch", "transformers", "transformers-tp")
+BASELINES = ("torch", "transformers", "transformers-tp")
 # Vocabulary, hidden size, MLP width, layers, heads and KV heads.
 SHAPES = {
     name: LlamaConfig(*sizes, max_position_embeddings=2**17)
@@ -59,17 +59,17 @@ def run(
     rounds: int,
     shown: Iterable[Case],
 ) -> Report:
-    """Collective. `folder` is the model's checkpoint, and `wanted` are some of PEERS.
+    """Collective. `folder` is the model's checkpoint, and `wanted` are some of BASELINES.
 
     `shown` is `cases` again, for a progress bar to follow the timing.
     """
     comm = model.comm
     report = Report("llama", {"model": name, "dtype": str(model.dtype).removeprefix("torch.")})
-    peaks = {case: _peak_memory(model, case) for case in cases}  # before a peer takes any
+    peaks = {case: _peak_memory(model, case) for case in cases}  # before a baseline takes any
     with contextlib.ExitStack() as stack:
         entrants = {
             OWN: engines.Own(model),
-            **_start_peers(stack, model, folder, wanted, report.skipped),
+            **_start_baselines(stack, model, folder, wanted, report.skipped),
         }
         for batch in sorted({case.batch for case in cases}):
             entrants = _verified(entrants, model, batch, report.skipped)
@@ -96,7 +96,7 @@ def run(
     return report
 
 
-def _start_peers(
+def _start_baselines(
     stack: contextlib.ExitStack,
     model: Llama,
     folder: Path | None,
@@ -105,9 +105,9 @@ def _start_peers(
 ) -> dict[str, engines.Engine]:
     comm, started = model.comm, {}
     if set(wanted) - {"transformers"}:
-        stack.enter_context(peers.torch_distributed(comm))
+        stack.enter_context(baselines.torch_distributed(comm))
     if "torch" in wanted:
-        name = f"tpcomm over {peers.torch_name(comm)}"
+        name = f"tpcomm over {baselines.torch_name(comm)}"
         started[name] = stack.enter_context(engines.over_torch_distributed(model))
     loaders: dict[str, Callable[..., engines.Engine]] = {
         "transformers": partial(engines.transformers_alone, cpus=machine.host_cpus(comm)),
@@ -146,7 +146,7 @@ def _verified(
 
     contenders = [
         Contender(
-            name, partial(each.logits, ids), is_right, setting=each.setting, is_peer=name != OWN
+            name, partial(each.logits, ids), is_right, setting=each.setting, is_baseline=name != OWN
         )
         for name, each in entrants.items()
     ]

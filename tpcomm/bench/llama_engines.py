@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpcomm.bench import machine, peers
+from tpcomm.bench import baselines, machine
 from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.decoder import Decoder
@@ -104,7 +104,7 @@ class _TorchDistributed(Transport):
         dist.all_reduce(dst.copy_(src))
 
     def all_gather(self, src: Tensor, dst: Tensor, parts: Parts) -> None:
-        peers.all_gather(dst.view(-1), src.view(-1))
+        baselines.all_gather(dst.view(-1), src.view(-1))
 
     def close(self) -> None:
         """The group belongs to the caller."""

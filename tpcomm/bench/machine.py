@@ -50,8 +50,8 @@ def describe(comm: Communicator) -> dict[str, Any]:
 
 def host_cpus(comm: Communicator) -> list[int]:
     """Collective. The CPUs that the ranks on this host may use, between them."""
-    claims = comm.all_gather_json([host.kernel_id(), sorted(os.sched_getaffinity(0))])
-    return sorted({cpu for kernel, cpus in claims if kernel == host.kernel_id() for cpu in cpus})
+    claims = comm.all_gather_json([host.boot_id(), sorted(os.sched_getaffinity(0))])
+    return sorted({cpu for boot_id, cpus in claims if boot_id == host.boot_id() for cpu in cpus})
 
 
 @contextlib.contextmanager

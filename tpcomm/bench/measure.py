@@ -33,13 +33,15 @@ class Contender:
     is_right: Callable[[Any], bool]  # given what `run` returned
     prepare: Callable[[], object] = _nothing  # before each call, untimed: rewrites the inputs
     setting: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext  # of a turn
-    is_peer: bool = False  # another library, which is left out if it fails; tpcomm must not fail
+    is_baseline: bool = (
+        False  # another library, which is left out if it fails; tpcomm must not fail
+    )
 
 
 def verified(
     comm: Communicator, contenders: Sequence[Contender], skipped: dict[str, str]
 ) -> list[Contender]:
-    """Collective. Those that are right on every rank. `skipped` learns why a peer is not."""
+    """Collective. Those that are right on every rank. `skipped` learns why a baseline is not."""
     passed = []
     for contender in contenders:
         try:
@@ -47,13 +49,13 @@ def verified(
                 contender.prepare()
                 problem = "" if contender.is_right(contender.run()) else "its result is wrong"
         except Exception as error:
-            if not contender.is_peer:
+            if not contender.is_baseline:
                 raise
             problem = first_line(error)
         problem = first_problem(comm, problem)
         if not problem:
             passed.append(contender)
-        elif contender.is_peer:
+        elif contender.is_baseline:
             skipped[contender.name] = problem
         else:
             raise CommError(f"{contender.name} was not timed, because {problem}")

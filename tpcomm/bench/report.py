@@ -35,7 +35,7 @@ class Report:
     benchmark: str
     settings: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # why each peer did not run
+    skipped: dict[str, str] = field(default_factory=dict)  # why each baseline did not run
     limits: dict[str, float] = field(default_factory=dict)  # of the machine, in the same run
     machine: dict[str, Any] = field(default_factory=dict)
 

@@ -40,7 +40,7 @@ def title(report: Report) -> str:
 
 
 def show(report: Report) -> None:
-    # Markup is off, so that a model's name or a peer's error is shown as it is.
+    # Markup is off, so that a model's name or a baseline's error is shown as it is.
     console = Console(markup=False, highlight=False, emoji=False)
     metrics = [name for name in report.metric_names() if name != "bytes"]  # the case names those
     table = Table("case", "contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)

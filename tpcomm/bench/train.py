@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tpcomm.bench import machine, memory, peers
+from tpcomm.bench import baselines, machine, memory
 from tpcomm.bench.measure import Contender, compare, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
@@ -54,16 +54,16 @@ def run(
     with contextlib.ExitStack() as stack:
         comms = {"tpcomm": comm}
         if comm.size > 1 and comm.backend != "gloo":
-            comms["tpcomm on gloo"] = stack.enter_context(peers.on_gloo(comm))
+            comms["tpcomm on gloo"] = stack.enter_context(baselines.on_gloo(comm))
         grids = {name: stack.enter_context(open_grid(c, tp)) for name, c in comms.items()}
         contenders = [
             contender(name, partial(_ours, folder, settings, grid)) for name, grid in grids.items()
         ]
         plain = partial(_transformers, folder, settings, comm.device)
         contenders.append(
-            contender("transformers", plain, setting=one_process, is_peer=True)
+            contender("transformers", plain, setting=one_process, is_baseline=True)
             if comm.rank == 0
-            else contender("transformers", lambda: lambda _: None, is_peer=True)
+            else contender("transformers", lambda: lambda _: None, is_baseline=True)
         )
         torch.optim.AdamW([torch.zeros(())])  # imports much of torch, which all contenders need
         held, peaks, passed = _Memory(comm.device), {}, []

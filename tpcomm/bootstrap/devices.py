@@ -15,8 +15,8 @@ _threads_left_by_us = torch.get_num_threads()
 
 def local_gpu(group: Group) -> torch.device:
     """Ranks that are each shown one GPU of their own, as Slurm can do, all get index 0."""
-    kernels = [member.kernel for member in group.members]
-    local_rank = kernels[: group.rank].count(kernels[group.rank])
+    boot_ids = [member.boot_id for member in group.members]
+    local_rank = boot_ids[: group.rank].count(boot_ids[group.rank])
     return torch.device("cuda", local_rank % torch.cuda.device_count())
 
 

@@ -11,7 +11,7 @@ from torch.distributed import DistError, HashStore, PrefixStore, Store
 
 from tpcomm.bootstrap import host
 from tpcomm.bootstrap.channel import Channel
-from tpcomm.bootstrap.waiting import Patience, bounded
+from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 _NAMED_RANKS = 8
@@ -25,7 +25,7 @@ class Member:
     pid: int
     crowded: bool  # its machine runs more ranks of the job than they have cores
     job_rank: int = 0  # in the whole job; under mpirun, in MPI_COMM_WORLD
-    kernel: str = ""  # equal for ranks that share cores and GPUs, even across containers
+    boot_id: str = ""  # equal for ranks that share cores and GPUs, even across containers
     cpus: float = 1.0  # its share of the cores
 
 
@@ -53,9 +53,9 @@ class Group:
         members: Sequence[Member],
         timeout: float,
         address: str,
-        keeper: int = 0,
+        store_rank: int = 0,
     ) -> None:
-        """`keeper` is the rank in whose process the store may live."""
+        """`store_rank` is the rank in whose process the store may live."""
         self.rank = rank
         self.size = len(members)
         self.members = tuple(members)
@@ -64,7 +64,7 @@ class Group:
         self.address = address  # an IP of this rank that the others can reach
         self._channel: Channel | None = channel
         self._prefix = prefix
-        self.keeper = keeper
+        self.store_rank = store_rank
         self._steps = itertools.count()
 
     @property
@@ -87,18 +87,18 @@ class Group:
         channel, key = self._open_channel(), f"{self._prefix}/{next(self._steps)}"
         if self.size == 1:
             return [json.loads(json.dumps(value))]
-        patience = Patience(timeout or self.timeout)
-        server = self.describe([self.keeper]) if channel.ours else "the launcher's store"
+        deadline = Deadline(timeout or self.timeout)
+        server = self.describe([self.store_rank]) if channel.ours else "the launcher's store"
 
         def task() -> list[Any]:
             add_record(channel.store, key, [self.rank, stage, value])
             channel.store.add(f"{key}/count", 1)
-            records = self._collect(channel, key, stage, patience)
-            self._sign_off(channel, key, patience)
+            records = self._collect(channel, key, stage, deadline)
+            self._sign_off(channel, key, deadline)
             return sorted(records, key=lambda record: record[0])
 
         try:
-            records = bounded(task, patience, f"{stage}: {server} stopped answering")
+            records = bounded(task, deadline, f"{stage}: {server} stopped answering")
         except DistError:
             raise PeerLostError(f"{stage}: {server} has exited or closed") from None
         if any(theirs != stage for _, theirs, _ in records):
@@ -106,15 +106,15 @@ class Group:
             raise MismatchError(f"the ranks are at different steps: {name_ranks(steps)}")
         return [value for _, _, value in records]
 
-    def _collect(self, channel: Channel, key: str, stage: str, patience: Patience) -> list[Any]:
-        for waited in patience.polls():
+    def _collect(self, channel: Channel, key: str, stage: str, deadline: Deadline) -> list[Any]:
+        for waited in deadline.polls():
             if channel.store.add(f"{key}/count", 0) == self.size:
                 break
             if waited > 0.02:
                 self._check_peers(channel, key, stage)
         if missing := self._missing(records := read_records(channel.store, key)):
             raise CommTimeoutError(
-                f"{stage}: {self.describe(missing)} did not arrive in {patience.seconds:g} s"
+                f"{stage}: {self.describe(missing)} did not arrive in {deadline.seconds:g} s"
             )
         return records
 
@@ -139,11 +139,11 @@ class Group:
             if rank in lost:
                 raise PeerLostError(f"{stage}: {self.describe([rank])} {lost[rank]}")
 
-    def _sign_off(self, channel: Channel, key: str, patience: Patience) -> None:
-        """The keeper leaves last, so that it may close or exit straight away."""
-        if self.rank != self.keeper:
+    def _sign_off(self, channel: Channel, key: str, deadline: Deadline) -> None:
+        """The store rank leaves last, so that it may close or exit straight away."""
+        if self.rank != self.store_rank:
             add_record(channel.store, f"{key}/read", [self.rank])
-        elif self._await_others(channel, f"{key}/read", patience.polls(), self.size - 1):
+        elif self._await_others(channel, f"{key}/read", deadline.polls(), self.size - 1):
             for used in (key, f"{key}/count", f"{key}/read"):
                 channel.store.delete_key(used)
 
@@ -159,20 +159,20 @@ class Group:
 
     def report_failure(self, error: BaseException) -> None:
         """Tell the ranks that wait in `exchange`, or soon will, why this one is not coming."""
-        channel, key, patience = self._open_channel(), f"{self._prefix}/failed", Patience(0)
+        channel, key, deadline = self._open_channel(), f"{self._prefix}/failed", Deadline(0)
 
         def task() -> None:
             add_record(channel.store, key, [self.rank, str(error) or type(error).__name__])
-            if self.rank == self.keeper and not isinstance(error, KeyboardInterrupt):
-                self._await_others(channel, key, patience.polls(_READ_SECONDS), self.size)
+            if self.rank == self.store_rank and not isinstance(error, KeyboardInterrupt):
+                self._await_others(channel, key, deadline.polls(_READ_SECONDS), self.size)
 
         with contextlib.suppress(DistError, CommTimeoutError):
-            bounded(task, patience, "")
+            bounded(task, deadline, "")
 
     def is_first(self, event: str) -> bool:
         """True for the first rank to ask about `event`, and for any that cannot find out."""
         try:
-            return bounded(lambda: self.store.add(f"first/{event}", 1), Patience(0), "") == 1
+            return bounded(lambda: self.store.add(f"first/{event}", 1), Deadline(0), "") == 1
         except (DistError, CommError):
             return True
 
@@ -183,8 +183,8 @@ class Group:
         """
         ranks, parent = list(ranks), self._open_channel()
         prefix = f"{self._prefix}/{next(self._steps)}-{min(ranks, default=0)}"
-        # A subgroup without the keeper must outlive it, so its first rank serves a new store.
-        apart = parent.ours and len(ranks) > 1 and self.keeper not in ranks
+        # A subgroup without the store rank must outlive it, so its first rank serves a new store.
+        apart = parent.ours and len(ranks) > 1 and self.store_rank not in ranks
         channel = Channel.serve(self.address) if apart and self.rank == ranks[0] else None
         try:
             places = self.exchange("split", channel and [self.address, channel.port])
@@ -200,10 +200,10 @@ class Group:
             if channel is not None:
                 channel.release()
             raise
-        keeper = ranks.index(self.keeper) if self.keeper in ranks else 0
+        store_rank = ranks.index(self.store_rank) if self.store_rank in ranks else 0
         members = [self.members[rank] for rank in ranks]
         rank = ranks.index(self.rank)
-        group = Group(channel, prefix, rank, members, self.timeout, self.address, keeper)
+        group = Group(channel, prefix, rank, members, self.timeout, self.address, store_rank)
         if apart:  # its server must not stop before the others have connected
             group.exchange("split", None)
         return group
@@ -213,7 +213,7 @@ class Group:
         try:
             return bounded(
                 lambda: Channel.connect(address, port),
-                Patience(self.timeout),
+                Deadline(self.timeout),
                 f"split: {place} does not answer",
             )
         except OSError as error:

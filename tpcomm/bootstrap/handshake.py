@@ -18,9 +18,9 @@ from torch.distributed import DistError
 
 from tpcomm.bootstrap import addresses, host
 from tpcomm.bootstrap.channel import Channel
+from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group, Member, add_record, name_ranks, read_records
-from tpcomm.bootstrap.rendezvous import Venue
-from tpcomm.bootstrap.waiting import Patience, bounded
+from tpcomm.bootstrap.rendezvous import Rendezvous
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 Hello = dict[str, Any]
@@ -39,22 +39,26 @@ class Claim:
     terms: Mapping[str, Any]  # what all ranks must agree on, by the name to show
 
 
-def handshake(venue: Venue, claim: Claim, timeout: float) -> Group:
-    meeting = (_Host if claim.rank == 0 else _Guest)(venue, claim, Patience(timeout))
-    stuck = f"start-up: {venue} does not answer: rank 0 is stalled or cut off, or another "
+def handshake(rendezvous: Rendezvous, claim: Claim, timeout: float) -> Group:
+    participant = (_FirstRank if claim.rank == 0 else _OtherRank)(
+        rendezvous, claim, Deadline(timeout)
+    )
+    stuck = f"start-up: {rendezvous} does not answer: rank 0 is stalled or cut off, or another "
     try:
-        token, hellos = bounded(meeting.run, meeting.patience, stuck + "program has that port")
+        token, hellos = bounded(
+            participant.run, participant.deadline, stuck + "program has that port"
+        )
     except BaseException:
-        meeting.hang_up()
+        participant.disconnect()
         raise
-    assert meeting.channel is not None
-    prefix, address = f"{venue.prefix}/{token}", _own_address(hellos, claim.rank)
-    return Group(meeting.channel, prefix, claim.rank, _members(hellos), timeout, address)
+    assert participant.channel is not None
+    prefix, address = f"{rendezvous.prefix}/{token}", _own_address(hellos, claim.rank)
+    return Group(participant.channel, prefix, claim.rank, _members(hellos), timeout, address)
 
 
-class _Meeting:
-    def __init__(self, venue: Venue, claim: Claim, patience: Patience) -> None:
-        self.venue, self.claim, self.patience = venue, claim, patience
+class _Participant:
+    def __init__(self, rendezvous: Rendezvous, claim: Claim, deadline: Deadline) -> None:
+        self.rendezvous, self.claim, self.deadline = rendezvous, claim, deadline
         self.channel: Channel | None = None
         self.hello: Hello = {
             "rank": claim.rank,
@@ -64,7 +68,7 @@ class _Meeting:
             "nonce": secrets.token_hex(8),
             "machine": host.machine_id(),
             "network": host.network_id(),
-            "kernel": host.kernel_id(),
+            "boot_id": host.boot_id(),
             "cpu": host.cpu_claim(),
         }
         self._chosen_address = addresses.chosen_address()
@@ -75,44 +79,44 @@ class _Meeting:
         self.hello["address"] = self._chosen_address or toward
         return channel
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         channel, self.channel = self.channel, None
         if channel is not None:
             channel.release()
 
     def key(self, *parts: str) -> str:
-        return "/".join((self.venue.prefix, *parts))
+        return "/".join((self.rendezvous.prefix, *parts))
 
     def session_key(self, channel: Channel) -> str:
         """A store that we do not serve may have other jobs on it, or their remains."""
         return self.key("session") if channel.ours else self.key("session", self.claim.job_id)
 
 
-class _Host(_Meeting):
+class _FirstRank(_Participant):
     def run(self) -> tuple[str, list[Hello]]:
         try:
             while True:
-                channel, token = self.enter(self.venue.open()), secrets.token_hex(8)
+                channel, token = self.enter(self.rendezvous.open()), secrets.token_hex(8)
                 session = {"token": token, "job": self.claim.job_id}
                 channel.store.set(self.session_key(channel), json.dumps(session))
-                if hellos := self._preside(channel, token):
+                if hellos := self._decide(channel, token):
                     return token, hellos
-                self.hang_up()
+                self.disconnect()
         except (DistError, ConnectionError) as error:
-            raise PeerLostError(f"start-up: lost the store at {self.venue}: {error}") from None
+            raise PeerLostError(f"start-up: lost the store at {self.rendezvous}: {error}") from None
         finally:
-            self.venue.leave()
+            self.rendezvous.leave()
 
-    def _preside(self, channel: Channel, token: str) -> list[Hello] | None:
-        """None if the venue must be opened anew."""
+    def _decide(self, channel: Channel, token: str) -> list[Hello] | None:
+        """None if the rendezvous must be opened anew."""
         try:
             hellos = self._gather(channel, token)
         except CommError as error:
             refusal = {"error": type(error).__name__, "message": str(error)}
             channel.store.set(self.key(token, "verdict"), json.dumps(refusal))
             count = channel.store.add(self.key(token, "count"), 0)
-            expected = max(count, self.claim.size - 1) if self.patience.left > 0 else count
-            for _ in self.patience.polls(_LINGER_SECONDS):
+            expected = max(count, self.claim.size - 1) if self.deadline.left > 0 else count
+            for _ in self.deadline.polls(_LINGER_SECONDS):
                 if len(read_records(channel.store, self.key(token, "refused"))) >= expected:
                     break
             if not channel.ours:
@@ -124,60 +128,64 @@ class _Host(_Meeting):
 
     def _gather(self, channel: Channel, token: str) -> list[Hello] | None:
         hellos = [self.hello]
-        for _ in self.patience.polls():
+        for _ in self.deadline.polls():
             if channel.store.add(self.key(token, "count"), 0) >= len(hellos):
                 hellos = [self.hello, *read_records(channel.store, self.key(token, "hellos"))]
                 _check_agreement(hellos)
             if len(hellos) == self.claim.size:
                 return sorted(hellos, key=lambda hello: hello["rank"])
-            if self.venue.must_reopen():
+            if self.rendezvous.must_reopen():
                 return None
         missing = sorted(set(range(self.claim.size)) - {hello["rank"] for hello in hellos})
         raise CommTimeoutError(
             f"start-up: {name_ranks([f'rank {rank}' for rank in missing])} of {self.claim.size} "
-            f"did not arrive at {self.venue} in {self.patience.seconds:g} s"
+            f"did not arrive at {self.rendezvous} in {self.deadline.seconds:g} s"
         )
 
 
-class _Guest(_Meeting):
+class _OtherRank(_Participant):
     def run(self) -> tuple[str, list[Hello]]:
         self.obstacle = "it has opened no session"
-        for _ in self.patience.polls():
+        for _ in self.deadline.polls():
             try:
-                if result := self._attend(self.enter(self.venue.visit())):
+                if result := self._join(self.enter(self.rendezvous.connect())):
                     return result
                 break
             except PermissionError:
                 raise
             except (OSError, DistError) as error:  # not there yet, or the last job's is closing
                 self.obstacle = str(error).splitlines()[0]
-                self.hang_up()
+                self.disconnect()
         raise CommTimeoutError(
             f"start-up: rank {self.claim.rank} ({self.hello['host']}) did not find rank 0 at "
-            f"{self.venue} in {self.patience.seconds:g} s: {self.obstacle}"
+            f"{self.rendezvous} in {self.deadline.seconds:g} s: {self.obstacle}"
         )
 
-    def _attend(self, channel: Channel) -> tuple[str, list[Hello]] | None:
+    def _join(self, channel: Channel) -> tuple[str, list[Hello]] | None:
         greeted = None
         self.obstacle = "it has not called tpcomm.init"
-        for _ in self.patience.polls():
+        for _ in self.deadline.polls():
             (session,) = read_records(channel.store, self.session_key(channel)) or [None]
             if session is not None and session["token"] not in (greeted, *_finished):
                 if session["job"] != self.claim.job_id:
                     raise MismatchError(
                         f"start-up: rank {self.claim.rank} of job {self.claim.job_id!r} was "
-                        f"turned away: {self.venue} belongs to job {session['job']!r}"
+                        f"turned away: {self.rendezvous} belongs to job {session['job']!r}"
                     )
                 greeted = session["token"]
                 add_record(channel.store, self.key(greeted, "hellos"), self.hello)
                 channel.store.add(self.key(greeted, "count"), 1)
-            if greeted and greeted not in _finished and (hellos := self._hear(channel, greeted)):
+            if (
+                greeted
+                and greeted not in _finished
+                and (hellos := self._read_verdict(channel, greeted))
+            ):
                 return greeted, hellos
         if greeted and greeted not in _finished:
             self._name_absent(channel, greeted)
         return None
 
-    def _hear(self, channel: Channel, token: str) -> list[Hello] | None:
+    def _read_verdict(self, channel: Channel, token: str) -> list[Hello] | None:
         """The ranks, once there is a verdict that admits this one."""
         for verdict in read_records(channel.store, self.key(token, "verdict")):
             _finished.append(token)
@@ -202,7 +210,7 @@ class _Guest(_Meeting):
         missing = [rank for rank in range(1, self.claim.size) if rank not in present] or [0]
         raise CommTimeoutError(
             f"start-up: {name_ranks([f'rank {rank}' for rank in missing])} of {self.claim.size} "
-            f"did not arrive at {self.venue} in {self.patience.seconds:g} s"
+            f"did not arrive at {self.rendezvous} in {self.deadline.seconds:g} s"
         )
 
 
@@ -227,15 +235,15 @@ def _check_agreement(hellos: list[Hello]) -> None:
 
 
 def _members(hellos: list[Hello]) -> list[Member]:
-    by_kernel = defaultdict(list)
+    by_boot_id = defaultdict(list)
     for hello in hellos:
-        by_kernel[hello["kernel"]].append(hello)
+        by_boot_id[hello["boot_id"]].append(hello)
     members = []
-    for kernel, neighbours in by_kernel.items():
+    for boot_id, neighbours in by_boot_id.items():
         shares = host.cpu_shares([hello["cpu"] for hello in neighbours])
         crowded = min(shares) < 1
         members += [
-            Member(h["host"], h["machine"], h["pid"], crowded, h["rank"], kernel, share)
+            Member(h["host"], h["machine"], h["pid"], crowded, h["rank"], boot_id, share)
             for h, share in zip(neighbours, shares, strict=True)
         ]
     return sorted(members, key=lambda member: member.job_rank)

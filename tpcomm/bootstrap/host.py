@@ -18,7 +18,7 @@ def _identity(*namespaces: str) -> str:
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
-def kernel_id() -> str:
+def boot_id() -> str:
     """Equal for processes that draw on the same cores and GPUs, whatever their containers."""
     return _identity()
 

@@ -8,14 +8,14 @@ import torch.distributed as dist
 
 from tpcomm.bootstrap import launchers, mpi
 from tpcomm.bootstrap.launchers import Launcher
-from tpcomm.bootstrap.rendezvous import GivenStore, LauncherStore, Venue, venue_at
+from tpcomm.bootstrap.rendezvous import GivenStore, LauncherStore, Rendezvous, rendezvous_at
 
 MAX_RANKS = 65536
 
 
 @dataclass(frozen=True)
 class Job:
-    venue: Venue
+    rendezvous: Rendezvous
     rank: int
     size: int
     job_id: str = ""
@@ -32,17 +32,17 @@ def checked_place(rank: int, size: int) -> tuple[int, int]:
 
 
 def find_job(
-    rendezvous: str | None, rank: int | None, size: int | None, job_id: str | None, timeout: float
+    url: str | None, rank: int | None, size: int | None, job_id: str | None, timeout: float
 ) -> Job:
     launcher = launchers.detect()
-    adopt = rendezvous is None and dist.is_initialized()
-    if rendezvous == "mpi://":
+    adopt = url is None and dist.is_initialized()
+    if url == "mpi://":
         found = mpi.world(timeout).rank, mpi.world(timeout).size
     elif adopt:
         found = dist.get_rank(), dist.get_world_size()
     elif launcher is not None:
         found = launcher.rank, launcher.size
-    elif size == 1 or (rendezvous is None and size is None):
+    elif size == 1 or (url is None and size is None):
         found = 0, 1
     elif rank is not None and size is not None:
         found = rank, size
@@ -58,24 +58,26 @@ def find_job(
         # Ranks numbered by hand may come from several launchers, each with an id of its own.
         job_id = launcher.job_id if launcher and place == (launcher.rank, launcher.size) else ""
 
-    if rendezvous is not None:
-        if rendezvous == "mpi://":
+    if url is not None:
+        if url == "mpi://":
             _check_mpi_place(place, launcher, timeout)
-        venue = venue_at(rendezvous, one_host=False, timeout=timeout)
+        rendezvous = rendezvous_at(url, one_host=False, timeout=timeout)
     elif place[1] == 1:
-        venue = GivenStore(dist.HashStore())
+        rendezvous = GivenStore(dist.HashStore())
     elif adopt:
-        venue = GivenStore(dist.distributed_c10d._get_default_store())
+        rendezvous = GivenStore(dist.distributed_c10d._get_default_store())
     else:
-        venue = _launchers_venue(launcher, place, timeout)
+        rendezvous = _launchers_rendezvous(launcher, place, timeout)
     under_mpirun = launcher is not None and launcher.is_mpi and launchers.has_mpi4py()
-    in_mpi_order = rendezvous == "mpi://" or (
+    in_mpi_order = url == "mpi://" or (
         under_mpirun and launcher is not None and place == (launcher.rank, launcher.size)
     )
-    return Job(venue, *place, str(job_id), in_mpi_order)
+    return Job(rendezvous, *place, str(job_id), in_mpi_order)
 
 
-def _launchers_venue(launcher: Launcher | None, place: tuple[int, int], timeout: float) -> Venue:
+def _launchers_rendezvous(
+    launcher: Launcher | None, place: tuple[int, int], timeout: float
+) -> Rendezvous:
     url = launcher.rendezvous if launcher else launchers.master_address()
     if url is None:
         extra = ", or pip install 'tpcomm[mpi]'" if launcher and launcher.is_mpi else ""
@@ -88,7 +90,7 @@ def _launchers_venue(launcher: Launcher | None, place: tuple[int, int], timeout:
     if url == "mpi://":
         _check_mpi_place(place, launcher, timeout)
     one_host = launcher is not None and launcher.one_host and launcher.size == place[1]
-    return venue_at(url, one_host=one_host, timeout=timeout)
+    return rendezvous_at(url, one_host=one_host, timeout=timeout)
 
 
 def _check_mpi_place(place: tuple[int, int], launcher: Launcher | None, timeout: float) -> None:

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from tpcomm.bootstrap.waiting import Patience
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.errors import CommTimeoutError
 
 _MESSAGE_BYTES = 2048
@@ -69,7 +69,7 @@ _in_flight: dict[int, tuple] = {}  # MPI cannot cancel a collective, so its buff
 def _finish(request: Any, timeout: float, *buffers: bytearray | None) -> None:
     _in_flight[id(request)] = (request, buffers)
     # Each test moves the operation on by one step only.
-    if not any(request.Test() for _ in Patience(timeout).polls() for _ in range(16)):
+    if not any(request.Test() for _ in Deadline(timeout).polls() for _ in range(16)):
         raise CommTimeoutError(
             f"start-up over MPI: not all ranks called tpcomm.init in {timeout:g} s, "
             "or MPI cannot reach them"

@@ -22,7 +22,7 @@ _WIDEN = b"another host is waiting\n"
 Card = dict[str, Any]  # says where rank 0 serves its store
 
 
-class Venue(ABC):
+class Rendezvous(ABC):
     prefix = "tpcomm"  # of the handshake's keys
 
     @abstractmethod
@@ -30,7 +30,7 @@ class Venue(ABC):
         """Rank 0's channel."""
 
     @abstractmethod
-    def visit(self) -> Channel:
+    def connect(self) -> Channel:
         """One attempt at another rank's channel; OSError if rank 0 is not there yet."""
 
     def must_reopen(self) -> bool:
@@ -41,7 +41,7 @@ class Venue(ABC):
         """Rank 0 expects nobody else."""
 
 
-class GivenStore(Venue):
+class GivenStore(Rendezvous):
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -51,13 +51,13 @@ class GivenStore(Venue):
             inner = inner.underlying_store
         return Channel(self._store, inner.host if isinstance(inner, TCPStore) else None)
 
-    visit = open
+    connect = open
 
     def __str__(self) -> str:
         return "torch.distributed's store"
 
 
-class Tcp(Venue):
+class Tcp(Rendezvous):
     def __init__(self, name: str, port: int, one_host: bool) -> None:
         self._host = LOOPBACK if one_host or name == "localhost" else name
         self._port = port
@@ -66,7 +66,7 @@ class Tcp(Venue):
         # A name may lead to loopback on its own host, and to a real address everywhere else.
         return Channel.serve(self._host if addresses.is_literal(self._host) else ANY, self._port)
 
-    def visit(self) -> Channel:
+    def connect(self) -> Channel:
         return Channel.connect(self._host, self._port)
 
     def __str__(self) -> str:
@@ -80,13 +80,13 @@ class LauncherStore(Tcp):
         super().__init__(*_host_and_port(url), one_host=False)
         self.prefix = f"tpcomm/{prefix}"
 
-    def visit(self) -> Channel:
+    def connect(self) -> Channel:
         return Channel.connect(self._host, self._port, ours=False)
 
-    open = visit
+    open = connect
 
 
-class File(Venue):
+class File(Rendezvous):
     """The file holds rank 0's card. Rank 0 listens on loopback until another host asks for more."""
 
     def __init__(self, path: Path) -> None:
@@ -127,7 +127,7 @@ class File(Venue):
             raise ValueError(f"{self._path} holds something else; give the path of a new file")
         return json.loads(first) if first.endswith(b"\n") else None, bool(rest)
 
-    def visit(self) -> Channel:
+    def connect(self) -> Channel:
         card, asked = self._read()
         if card is None:
             raise ConnectionError("the file is empty")
@@ -149,7 +149,7 @@ class File(Venue):
         return str(self._path)
 
 
-class Mpi(Venue):
+class Mpi(Rendezvous):
     """Collective. MPI carries rank 0's card, and nothing else."""
 
     def __init__(self, timeout: float) -> None:
@@ -164,7 +164,7 @@ class Mpi(Venue):
         assert self._channel is not None
         return self._channel
 
-    def visit(self) -> Channel:
+    def connect(self) -> Channel:
         return _follow(self._card)
 
     def __str__(self) -> str:
@@ -205,7 +205,7 @@ def _host_and_port(url: str) -> tuple[str, int]:
     raise ValueError(f"rendezvous {url!r} must be tcp://host:port, with a port from 1 to 65535")
 
 
-def venue_at(url: str, *, one_host: bool, timeout: float) -> Venue:
+def rendezvous_at(url: str, *, one_host: bool, timeout: float) -> Rendezvous:
     if url.startswith("tcp://"):
         return Tcp(*_host_and_port(url), one_host)
     if url.startswith("file:///"):

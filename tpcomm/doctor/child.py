@@ -8,7 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
-from tpcomm.bootstrap.waiting import Patience
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.errors import CommTimeoutError, PeerLostError
 
 Notes = dict[str, Any]
@@ -81,7 +81,7 @@ def _serve(task: Task, pipe: Connection) -> NoReturn:
 def _end(pid: int) -> int:
     """Its exit code. A process stuck in a driver may outlast even SIGKILL."""
     os.kill(pid, signal.SIGKILL)
-    for _ in Patience(5).polls():
+    for _ in Deadline(5).polls():
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)

@@ -88,9 +88,9 @@ class _Examination:
         tell(stage="rendezvous", ranks=[{"rank": launcher.rank if launcher else 0, **facts}])
 
         self.job = job = find_job(options.rendezvous, None, None, None, options.timeout)
-        tell(rank=job.rank, size=job.size, rendezvous=str(job.venue) if job.size > 1 else None)
+        tell(rank=job.rank, size=job.size, rendezvous=str(job.rendezvous) if job.size > 1 else None)
         claim = Claim(job.rank, job.size, job.job_id, {"command": f"doctor {options.backend}"})
-        self.group = group = handshake(job.venue, claim, options.timeout)
+        self.group = group = handshake(job.rendezvous, claim, options.timeout)
         group.timeout += _EXCHANGE_SLACK
         tell(stage="control")
         ranks = group.exchange("facts", {"rank": job.rank, "address": group.address, **facts})
@@ -173,8 +173,8 @@ class _Examination:
         """On a connection of its own, since a forked child must not use its parent's."""
         options, place = self.options, self.group.store_address
         store: Store = client(*place) if place else HashStore()
-        venue = GivenStore(PrefixStore(f"doctor/{name}", store))
-        job = Job(venue, self.job.rank, self.job.size, self.job.job_id, self._uses_mpi(name))
+        rendezvous = GivenStore(PrefixStore(f"doctor/{name}", store))
+        job = Job(rendezvous, self.job.rank, self.job.size, self.job.job_id, self._uses_mpi(name))
         device = (
             "cpu"
             if "cuda" not in BACKENDS[name].devices and name != options.backend

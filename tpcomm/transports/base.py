@@ -14,7 +14,7 @@ from tpcomm.sharding import Parts
 class Capabilities(NamedTuple):
     """What a transport can do. Code above the transports asks this, never a name or a class."""
 
-    capturable: bool = False  # its calls on CUDA tensors can be captured in a CUDA graph
+    capturable: bool = False  # its calls can be recorded and replayed, as in a CUDA graph
     compares_calls: bool = False  # ranks that make different calls get `MismatchError`
     shares_memory: bool = False  # peers read and write the tensors of `empty` directly
 

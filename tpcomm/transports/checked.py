@@ -23,7 +23,8 @@ class CheckedTransport(Transport):
     def __init__(self, inner: Transport, cpu: Transport) -> None:
         super().__init__(inner.group)
         self.name = inner.name
-        self.capabilities = inner.capabilities._replace(compares_calls=True)
+        # A replay would make its calls without comparing them.
+        self.capabilities = inner.capabilities._replace(compares_calls=True, capturable=False)
         self._inner = inner
         self._cpu: Transport = cpu._cpu if isinstance(cpu, CheckedTransport) else cpu
         self._begun: Counter[Lane] = Counter()

@@ -42,7 +42,8 @@ def command(
     peer: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help=f"Repeatable. By default all: {', '.join(llama.PEERS)}. Or none."
+            metavar="NAME",
+            help=f"Repeatable. By default all: {', '.join(llama.BASELINES)}. Or none.",
         ),
     ] = None,
     rounds: Annotated[
@@ -60,8 +61,8 @@ def command(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Time a Llama: by default decoding after 32 tokens, and a prefill of 256."""
-    for unknown in set(peer or ()) - {*llama.PEERS, "none"}:
-        raise typer.BadParameter(f"{unknown!r} is not one of {', '.join(llama.PEERS)}, none")
+    for unknown in set(peer or ()) - {*llama.BASELINES, "none"}:
+        raise typer.BadParameter(f"{unknown!r} is not one of {', '.join(llama.BASELINES)}, none")
     if shape is not None and shape not in llama.SHAPES:
         raise typer.BadParameter(f"{shape!r} is not one of {', '.join(llama.SHAPES)}")
     if shape and (model or revision):
@@ -74,7 +75,7 @@ def command(
         for rows in sorted(set(batch or [1]))
         for length in sorted(set(lengths or ()))
     ]
-    wanted = set(peer or llama.PEERS) - {"none"}
+    wanted = set(peer or llama.BASELINES) - {"none"}
 
     def measure(comm: Communicator) -> Report:
         if shape:

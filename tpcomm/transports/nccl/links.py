@@ -16,8 +16,8 @@ import torch
 from torch.distributed import DistError
 
 from tpcomm._C.nccl import Comm
+from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group, add_record, read_records
-from tpcomm.bootstrap.waiting import Patience, bounded
 from tpcomm.errors import CommError, CommTimeoutError, PeerLostError
 from tpcomm.transports.nccl.library import Nccl
 from tpcomm.transports.nccl.monitor import Monitor
@@ -50,19 +50,19 @@ class Links:
         return self._links[peer]
 
     def _negotiate(self, peer: int) -> None:
-        group, patience = self._group, Patience(self._group.timeout)
-        keeper = group.describe([group.keeper])
+        group, deadline = self._group, Deadline(self._group.timeout)
+        store_rank = group.describe([group.store_rank])
         wanted = {peer}  # a rank that has asked for a link stays here until it is made
-        for _ in patience.polls():
+        for _ in deadline.polls():
             with self._lock:
                 self._monitor.raise_if_failed()
                 try:
                     agreed = bounded(
-                        lambda: self._poll(wanted), patience, f"send or recv: {keeper} is stuck"
+                        lambda: self._poll(wanted), deadline, f"send or recv: {store_rank} is stuck"
                     )
                 except DistError:
                     raise PeerLostError(
-                        f"send or recv: {keeper} has exited or closed, and the first message "
+                        f"send or recv: {store_rank} has exited or closed, and the first message "
                         "between two ranks needs its store"
                     ) from None
                 if agreed is not None:

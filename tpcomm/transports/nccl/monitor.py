@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tpcomm._C.nccl import Comm
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group
-from tpcomm.bootstrap.waiting import Patience
 from tpcomm.errors import CommError, CommTimeoutError, PeerLostError
 from tpcomm.transports.nccl.notes import Calls, Notes
 
@@ -126,8 +126,8 @@ class Monitor:
         if self._released:
             self._decide(error)
         if not self._decided.wait(_inquiry(error) + _STORE_GRACE):
-            keeper = self._group.describe([self._group.keeper])
-            self._decide(type(error)(f"{error}: {keeper} does not answer"))
+            store_rank = self._group.describe([self._group.store_rank])
+            self._decide(type(error)(f"{error}: {store_rank} does not answer"))
         return type(self._failure or error)(str(self._failure))
 
     def _decide(self, failure: CommError) -> None:
@@ -180,7 +180,7 @@ class Monitor:
     def _inquire(self, name: str, comm: Comm, peers: Sequence[int], error: CommError) -> CommError:
         number, call, _ = comm.longest_wait() or (comm.calls(), "a call", 0.0)
         self.notes.post_progress(self._calls())
-        for _ in Patience(_inquiry(error)).polls():
+        for _ in Deadline(_inquiry(error)).polls():
             if self._failure is not None:
                 return self._failure
             if loss := self.notes.loss(name, number, peers):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torch.distributed import DistError
 
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group, add_record, read_records
 from tpcomm.bootstrap.host import is_running
-from tpcomm.bootstrap.waiting import Patience
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 # Failures that are about other ranks, and so are as true for the reader as for the writer.
@@ -46,11 +46,11 @@ class Notes:
             add_record(self._group.store, "nccl/departures", [self._group.rank, *departure])
 
     def sign_off(self, seconds: float) -> None:
-        """The store may end with its keeper, who therefore gives the others a while to read it."""
+        """The store may end with the store rank, which gives the others a while to read it."""
         group = self._group
         with contextlib.suppress(DistError):
             add_record(group.store, "nccl/done", group.rank)
-            for _ in Patience(seconds).polls() if group.rank == group.keeper else ():
+            for _ in Deadline(seconds).polls() if group.rank == group.store_rank else ():
                 done = set(read_records(group.store, "nccl/done"))
                 if all(rank in done or self._has_exited(rank) for rank in range(group.size)):
                     return
@@ -71,7 +71,7 @@ class Notes:
             if rank in self._departures:
                 if self._departures[rank].calls.get(name, 0) < number:
                     return PeerLostError(f"{describe([rank])} closed without making this call")
-            elif self._store_ended and rank == self._group.keeper:
+            elif self._store_ended and rank == self._group.store_rank:
                 return PeerLostError(f"{describe([rank])} died, exited or closed")
         return None
 

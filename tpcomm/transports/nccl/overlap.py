@@ -28,7 +28,7 @@ class Overlap:
         self._device = device
         self._streams: Any = torch.get_device_module(device)
         self._second = second
-        self._one_host = len({member.kernel for member in transport.group.members}) == 1
+        self._one_host = len({member.boot_id for member in transport.group.members}) == 1
 
     def linear_all_reduce(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from tpcomm._C import cuda
+from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group
-from tpcomm.bootstrap.waiting import Patience, bounded
 from tpcomm.errors import CommError
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Connection:
     def open(self) -> "tuple[cuda.Peers, cuda.Geometry]":
         """Collective."""
         group = self._group
-        if len({member.kernel for member in group.members}) > 1:
+        if len({member.boot_id for member in group.members}) > 1:
             raise Unusable("the ranks are on several hosts")
         if group.size > MAX_RANKS:
             raise Unusable(f"its kernels take at most {MAX_RANKS} ranks, not {group.size}")
@@ -108,7 +108,7 @@ class Connection:
             return call()
 
         try:
-            return bounded(task, Patience(self._group.timeout), "close: the GPU is still busy")
+            return bounded(task, Deadline(self._group.timeout), "close: the GPU is still busy")
         except KeyboardInterrupt:
             self.abort()
             raise

@@ -12,7 +12,7 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
 from tpcomm.sharding import Parts
 from tpcomm.transports import local_matmul
-from tpcomm.transports.base import Capabilities, Transport
+from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport
 from tpcomm.transports.shm.workspace import Workspace
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -51,7 +51,7 @@ def _join(group: Group) -> shm.Team:
 
 class ShmTransport(Transport):
     name = "shm"
-    capabilities = Capabilities(compares_calls=True, shares_memory=True)
+    capabilities = Capabilities(capturable=True, compares_calls=True, shares_memory=True)
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -91,7 +91,7 @@ class ShmTransport(Transport):
     def close(self) -> None:
         if isinstance(self._team, shm.Team):
             self._team.close()
-            self.shortcuts = None
+            self.shortcuts = NO_SHORTCUTS
             self._team = self._workspace = _Closed()  # type: ignore[assignment]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

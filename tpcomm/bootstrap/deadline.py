@@ -14,7 +14,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.04
 _STUCK_AFTER = 3.0  # seconds past the deadline, in which a task may still explain what it missed
 
 
-class Patience:
+class Deadline:
     """The deadline of one wait, which may span several polling loops."""
 
     def __init__(self, seconds: float) -> None:
@@ -41,7 +41,7 @@ class Patience:
                 return
 
 
-def bounded(task: Callable[[], T], patience: Patience, stuck: str) -> T:
+def bounded(task: Callable[[], T], deadline: Deadline, stuck: str) -> T:
     """`task()`, on a thread that is left behind if a store call blocks past the deadline."""
     outcome: Future[T] = Future()
 
@@ -54,12 +54,12 @@ def bounded(task: Callable[[], T], patience: Patience, stuck: str) -> T:
     thread = threading.Thread(target=run, name="tpcomm-control", daemon=True)
     thread.start()
     try:
-        thread.join(min(max(patience.left, 0) + _STUCK_AFTER, threading.TIMEOUT_MAX))
+        thread.join(min(max(deadline.left, 0) + _STUCK_AFTER, threading.TIMEOUT_MAX))
     except BaseException:
-        patience.cancel()
+        deadline.cancel()
         thread.join(0.2)
         raise
     if not outcome.done():
-        patience.cancel()
+        deadline.cancel()
         raise CommTimeoutError(stuck)
     return outcome.result()
