@@ -18,6 +18,10 @@ inline constexpr int kHang = -1;
 
 int host_calls(const char* function);
 
+// A kernel's first launch: holds the context's lock until the GPU is idle. Meanwhile every launch
+// and every call on an event or a stream blocks.
+void host_load_kernel();
+
 // One stream at a time is captured, into the one graph.
 void host_begin_capture(tpcomm::nccl::Stream stream);
 void host_end_capture();

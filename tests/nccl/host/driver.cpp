@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -28,11 +29,27 @@ struct State {
   std::map<Stream, std::deque<Work>> streams;  // the latest kernels of each
   std::optional<Stream> captured;
   std::vector<std::function<void(Stream)>> graph;
+  bool context_locked = false;
+  std::condition_variable context_unlocked;
 };
 State& state = *new State;  // never destroyed: kernels may outlive main
 
 thread_local Context context = nullptr;
 thread_local CaptureMode capture_mode{};
+
+void pass_context_lock() {
+  std::unique_lock lock(state.mutex);
+  state.context_unlocked.wait(lock, [] { return !state.context_locked; });
+}
+
+void wait_for_streams() {
+  std::unique_lock lock(state.mutex);
+  const auto streams = state.streams;
+  lock.unlock();
+  for (const auto& [stream, queue] : streams) {
+    if (!queue.empty()) queue.back().wait();
+  }
+}
 
 }  // namespace
 
@@ -58,6 +75,7 @@ void require_context() {
 char* buffer(const void* pointer, Stream) { return static_cast<char*>(const_cast<void*>(pointer)); }
 
 Work enqueue(Stream stream, Work previous, std::function<void()> kernel) {
+  pass_context_lock();
   std::promise<void> promise;
   const Work work = promise.get_future();
   std::unique_lock lock(state.mutex);
@@ -91,7 +109,8 @@ void launch_or_capture(Stream stream, std::function<void(Stream)> launch) {
 
 using host::state;
 
-#define ENTER() \
+#define ENTER()              \
+  host::pass_context_lock(); \
   if (const int injected = host::enter(__func__)) return static_cast<CuResult>(injected)
 
 extern "C" {
@@ -122,6 +141,16 @@ void host_replay(Stream stream) {
 
 void host_destroy_graph() { state.graph.clear(); }
 
+void host_load_kernel() {
+  std::unique_lock lock(state.mutex);
+  state.context_locked = true;
+  lock.unlock();
+  host::wait_for_streams();
+  lock.lock();
+  state.context_locked = false;
+  state.context_unlocked.notify_all();
+}
+
 CuResult cuInit(unsigned) {
   ENTER();
   return CuResult::kSuccess;
@@ -149,6 +178,20 @@ CuResult cuCtxGetCurrent(Context* context) {
 
 CuResult cuCtxSetCurrent(Context context) {
   host::context = context;
+  return CuResult::kSuccess;
+}
+
+CuResult cuCtxSynchronize() {
+  ENTER();
+  host::require_context();
+  host::wait_for_streams();
+  return CuResult::kSuccess;
+}
+
+CuResult cuStreamCreateWithPriority(Stream* stream, unsigned, int) {
+  ENTER();
+  host::require_context();
+  *stream = reinterpret_cast<Stream>(new char);
   return CuResult::kSuccess;
 }
 
