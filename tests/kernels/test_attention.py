@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tpcomm._C import kernels
+from tpcomm.kernels import Heads, cached_attention, definitions
 from tpcomm.llama import Rope
-from tpcomm.ops.decode import Heads, cached_attention, causal_attention, plain_cached_attention
 
 # The KV head of each query head: plain, grouped, and groups that other ranks hold a part of.
 KV_INDICES = [[0], [0, 1], [0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1], [0, 1, 1, 1], [0, 1, 1, 1, 2, 2]]
@@ -63,7 +63,7 @@ def test_native_step_matches_fp64(isa, dtype):
 
 @pytest.mark.parametrize("kv_index", KV_INDICES)
 def test_plain_step_matches_fp64(kv_index, dtype):
-    check_step(plain_cached_attention, kv_index, 12, [0, 9, 40], dtype)
+    check_step(definitions.cached_attention, kv_index, 12, [0, 9, 40], dtype)
 
 
 def test_wide_heads_and_fp64_fall_back():
@@ -86,7 +86,9 @@ def test_only_positions_so_far_are_read(isa, dtype):
 def test_scores_far_beyond_the_range_of_exp(isa):
     qkv, _, _, cache, _ = given = problem([0, 0], 16, [1100], torch.float32)
     cache[:, 0] *= torch.linspace(1, 200, 1101)[:, None]
-    torch.testing.assert_close(native(*given), plain_cached_attention(*given), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        native(*given), definitions.cached_attention(*given), rtol=1e-3, atol=1e-3
+    )
     qkv[0, 0] = torch.nan
     assert native(*given).isnan().tolist() == [[True] * 16 + [False] * 16]
 
@@ -95,7 +97,7 @@ def test_scores_far_beyond_the_range_of_exp(isa):
 def test_causal_attention_is_every_step_at_once(kv_index):
     first, rotary, heads, cache, _ = problem(kv_index, 6, [6], torch.float32)
     qkv, stepped = torch.randn(1, 5, first.shape[1]), cache[0].clone()
-    out = causal_attention(qkv, rotary, heads, cache)
+    out = definitions.causal_attention(qkv, rotary, heads, cache)
     for position in range(5):
         expected, stepped = exact_step(qkv[0, position], kv_index, stepped, position)
         torch.testing.assert_close(out[0, position], expected.float())

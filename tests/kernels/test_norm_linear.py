@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from tpcomm._C import kernels
-from tpcomm.ops.decode import norm_linear, plain_norm_linear
+from tpcomm.kernels import Norm, Weight, definitions, norm_linear
+from tpcomm.kernels.operands import _DECODERS
 
 EPS = 1e-5
 
@@ -29,6 +30,10 @@ def native(x, scale, weight, bias, gated=False, threads=1):
     assert kernels.norm_linear(x, scale, EPS, weight, bias, gated, out, threads)
     assert (memory[:32] == 7).all() and (memory[-32:] == 7).all()
     return out
+
+
+def run(kernel, x, scale, weight, bias, gated=False):
+    return kernel(x, Norm(scale, EPS), Weight(weight), bias, gated)
 
 
 def exact(x, scale, weight, bias, gated):
@@ -54,8 +59,8 @@ def test_odd_shapes_match_fp64(isa, dtype):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_plain_definition_matches_fp64(dtype, gated):
-    x, scale, weight, bias = given = operands(3, 26, 45, dtype)
-    assert_near(plain_norm_linear(x, scale, EPS, weight, bias, gated), exact(*given, gated), 4)
+    given = operands(3, 26, 45, dtype)
+    assert_near(run(definitions.norm_linear, *given, gated), exact(*given, gated), 4)
 
 
 def test_bits_depend_on_neither_threads_nor_other_rows(isa, dtype):
@@ -82,9 +87,11 @@ def test_silu_over_its_whole_range(isa):
 
 def test_few_plain_rows_take_the_native_path():
     x, scale, weight, bias = operands(6, 50, 70, torch.bfloat16)
-    out = norm_linear(x.view(2, 3, 70), scale, EPS, weight, bias, True)
+    out = run(norm_linear, x.view(2, 3, 70), scale, weight, bias, True)
     assert torch.equal(out, native(x, scale, weight, bias, True).view(2, 3, 25))
-    assert not torch.equal(out.view(6, 25), plain_norm_linear(x, scale, EPS, weight, bias, True))
+    assert not torch.equal(
+        out.view(6, 25), run(definitions.norm_linear, x, scale, weight, bias, True)
+    )
 
 
 def test_everything_else_falls_back():
@@ -97,16 +104,15 @@ def test_everything_else_falls_back():
         (x[:2]._neg_view(), scale, weight, bias),
         operands(2, 9, 20, torch.float64),
     ]:
-        assert_near(norm_linear(*given[:2], EPS, *given[2:]), exact(*given, False))
+        assert_near(run(norm_linear, *given), exact(*given, False))
 
 
-def test_gradients_and_tracing_use_the_definition():
-    given = [each.requires_grad_() for each in operands(2, 6, 9, torch.float32)]
-    actual = torch.autograd.grad(norm_linear(*given[:2], EPS, *given[2:], True).sum(), given)
-    torch.testing.assert_close(actual, torch.autograd.grad(exact(*given, True).sum(), given))
-    with torch.no_grad():
-        traced = torch.compile(norm_linear, fullgraph=True, backend="eager")
-        assert_near(traced(*given[:2], EPS, *given[2:]), exact(*given, False))
+def test_a_format_that_no_device_reads_runs_by_the_definition(monkeypatch):
+    monkeypatch.setitem(_DECODERS, "eighths", lambda values, dtype: values.to(dtype) / 8)
+    x, scale, _, bias = operands(2, 6, 9, torch.float32)
+    values = torch.randint(-8, 8, (6, 9), dtype=torch.int8)
+    out = norm_linear(x, Norm(scale, EPS), Weight(values, "eighths"), bias, True)
+    assert_near(out, exact(x, scale, values / 8, bias, True))
 
 
 @pytest.mark.parametrize(

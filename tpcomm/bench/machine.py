@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcomm import kernels
 from tpcomm.bench.measure import Contender, compare
 from tpcomm.bootstrap import host
 from tpcomm.build import build_info
 from tpcomm.communicator import Communicator
-from tpcomm.transports import local_matmul
 
 _PROBE_BYTES = 1 << 30  # for each host or GPU: far more than its caches hold
 _PACKAGES = ("torch", "transformers", "mpi4py")
@@ -87,7 +87,7 @@ def readers(comm: Communicator) -> tuple[int, list[Contender]]:
         "sum": data.sum,
         "matrix times vector": partial(torch.mv, matrix, vector),
         "dot": partial(torch.dot, *data.chunk(2)),
-        "few-row kernel": partial(local_matmul.linear, vector, matrix),
+        "few-row kernel": partial(kernels.linear, vector, kernels.Weight(matrix)),
     }
     return _total_bytes(comm, data), _unchecked(ways)
 

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tpcomm.kernels.definitions import causal_attention
 from tpcomm.llama import fusion, memory
 from tpcomm.llama.model import Attend, Network
-from tpcomm.ops.decode import cached_attention, causal_attention
+from tpcomm.ops.local import cached_attention
 
 _PREFILL_TOKENS = 1024  # short prompts are padded and run together, up to this many positions
 

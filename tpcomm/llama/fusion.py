@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
+from tpcomm.kernels import Norm, Weight, definitions, norm_linear
 from tpcomm.llama.model import Attend, Attention, Layer, Mlp, Network
 from tpcomm.nn import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from tpcomm.ops import linear_all_reduce
-from tpcomm.ops.decode import norm_linear
 from tpcomm.ops.library import runs_directly
 from tpcomm.transports.shm.transport import ShmTransport
 
@@ -34,8 +34,10 @@ class _FusedLayer:
     comm: Communicator
 
     def __call__(self, x: Tensor, attend: Attend) -> Tensor:
-        x = linear_all_reduce(attend(norm_linear(x, *self.to_qkv)), *self.output, x, comm=self.comm)
-        gated = norm_linear(x, *self.to_gated, gated=True)
+        x = linear_all_reduce(
+            attend(_norm_linear(x, *self.to_qkv)), *self.output, x, comm=self.comm
+        )
+        gated = _norm_linear(x, *self.to_gated, gated=True)
         return linear_all_reduce(gated, *self.down, x, comm=self.comm)
 
 
@@ -56,7 +58,7 @@ def head(norm: nn.Module, linear: nn.Module) -> Callable[[Tensor], Tensor]:
     if not _fusible(norm, linear):
         return nn.Sequential(norm, linear)
     operands = _operands(norm, linear)
-    return lambda x: norm_linear(x, *operands)
+    return lambda x: _norm_linear(x, *operands)
 
 
 def native_step(
@@ -93,6 +95,13 @@ def native_step(
         return hidden if done else None
 
     return step
+
+
+def _norm_linear(
+    x: Tensor, scale: Tensor, eps: float, weight: Tensor, bias: Tensor | None, gated: bool = False
+) -> Tensor:
+    fused = norm_linear if runs_directly(x, scale, weight, bias) else definitions.norm_linear
+    return fused(x, Norm(scale, eps), Weight(weight), bias, gated)
 
 
 def _fusible(*modules: nn.Module) -> bool:

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tpcomm import ops
 from tpcomm.communicator import Communicator
+from tpcomm.kernels import Heads
+from tpcomm.kernels.definitions import causal_attention, swiglu
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.nn import (
     ColumnParallelLinear,
@@ -17,7 +19,6 @@ from tpcomm.nn import (
     Split,
     VocabParallelEmbedding,
 )
-from tpcomm.ops.decode import Heads, causal_attention, swiglu
 
 Attend = Callable[
     [Tensor], Tensor

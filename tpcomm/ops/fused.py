@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpcomm import kernels
 from tpcomm.communicator import Communicator
+from tpcomm.kernels import Weight
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.matmul import (
@@ -21,7 +23,6 @@ from tpcomm.ops.matmul import (
 )
 from tpcomm.resolve import resolve
 from tpcomm.torch_private import in_autocast, without_autocast
-from tpcomm.transports import local_matmul
 
 
 def linear_all_reduce(
@@ -78,13 +79,16 @@ def _linear_all_reduce(
         check_operand("residual", residual, (*rows, features), x)
         residual = dense(residual)
     out = transport.linear_all_reduce(dense(x), dense(weight), bias, residual)
-    if out is None:
-        out = local_matmul.linear(x, weight)
-        transport.all_reduce(out, out, "sum")
-        if bias is not None:
-            out += bias
-        if residual is not None:
-            out += residual
+    if out is not None:
+        return out
+    # On a GPU each addition would be a launch, so rank 0's matmul makes them before the sum.
+    # On the CPU they follow it, which rounds a large residual fewer times.
+    addends = (bias, residual) if x.is_cuda and comm.rank == 0 else ()
+    out = kernels.linear(x, Weight(weight), *addends)
+    transport.all_reduce(out, out, "sum")
+    for addend in () if x.is_cuda else (bias, residual):
+        if addend is not None:
+            out += addend
     return out
 
 

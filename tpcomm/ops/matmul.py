@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpcomm import kernels
+from tpcomm.kernels import Weight
 from tpcomm.ops.library import runs_directly
 from tpcomm.torch_private import in_autocast
-from tpcomm.transports import local_matmul
 
 FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 
@@ -82,7 +83,7 @@ def local_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     x, weight, bias = autocast(x, weight, bias)
     check_linear(x, weight, bias)
-    return local_matmul.linear(x, weight, bias)
+    return kernels.linear(x, Weight(weight), bias)
 
 
 def as_matrix(x: Tensor) -> Tensor:

@@ -10,14 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from tpcomm import kernels
 from tpcomm.communicator import Communicator, Sizes
+from tpcomm.kernels import Weight
 from tpcomm.ops.collectives import all_gather, all_reduce, reduce_scatter
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.matmul import as_matrix, autocast, check_given, check_linear, dense, weight_grad
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
 from tpcomm.resolve import resolve
 from tpcomm.sharding import Parts, wrap_dim
-from tpcomm.transports import local_matmul
 
 
 def all_gather_linear(
@@ -118,7 +119,7 @@ def _all_gather_linear(
     out = transport.all_gather_linear(own, weight, bias, rows, whole if keep else None)
     if out is None:
         gathered = comm.all_gather(own, 0, rows, out=whole if keep else None)
-        out = local_matmul.linear(gathered, weight, bias)
+        out = kernels.linear(gathered, Weight(weight), bias)
     return _from_rows(out, parts.shape, dim), _from_rows(whole, parts.shape, dim) if keep else whole
 
 
@@ -136,7 +137,7 @@ def _linear_reduce_scatter(
     whole, rows = _to_rows(x, parts)
     out = transport.linear_reduce_scatter(whole, weight, bias, rows)
     if out is None:
-        out = comm.reduce_scatter(local_matmul.linear(whole, weight), 0, rows)
+        out = comm.reduce_scatter(kernels.linear(whole, Weight(weight)), 0, rows)
         if bias is not None:
             out += bias
     return _from_rows(out, parts.part_shape(comm.rank), dim)

@@ -10,8 +10,8 @@ from torch import Tensor
 from tpcomm._C import kernels, shm
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
+from tpcomm.kernels import Weight, linear
 from tpcomm.sharding import Parts
-from tpcomm.transports import local_matmul
 from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport
 from tpcomm.transports.shm.workspace import Workspace
 
@@ -109,7 +109,7 @@ class ShmTransport(Transport):
             return None
         if rows > shm.MAX_FEW_ROWS:
             # Not into the workspace: a matmul is 4% slower on lines that a peer has read.
-            out = local_matmul.linear(x, weight)
+            out = linear(x, Weight(weight))
             self._team.all_reduce_add(out, bias, residual, out)
             return out
         out = x.new_empty((*leading, columns)) if residual is None else torch.empty_like(residual)

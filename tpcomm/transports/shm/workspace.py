@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tpcomm._C import shm
 from tpcomm.bootstrap.group import Group
+from tpcomm.kernels import Weight
+from tpcomm.kernels.cpu import linear_into
 from tpcomm.sharding import Parts, split_sizes
-from tpcomm.transports.local_matmul import linear_into
 
 
 def _chunks(rows: int, capacity: int) -> Iterator[range]:
@@ -62,7 +63,7 @@ class Workspace:
                 self._team.barrier()
                 if gathered is not None:
                     _take(gathered, chunk).copy_(buffer[: len(chunk)])
-                linear_into(_take(out, chunk), buffer[: len(chunk)], weight, bias)
+                linear_into(_take(out, chunk), buffer[: len(chunk)], Weight(weight), bias)
         return out
 
     def linear_reduce_scatter(
@@ -74,7 +75,7 @@ class Workspace:
         out = x.new_empty((rows[rank], columns))
         with self._operation("linear_reduce_scatter", x, Parts((total, columns), 0, tuple(rows))):
             for chunk in _chunks(total, len(buffer)):
-                partial = linear_into(buffer[: len(chunk)], _take(x, chunk), weight)
+                partial = linear_into(buffer[: len(chunk)], _take(x, chunk), Weight(weight))
                 shares = _overlaps(chunk, rows)
                 parts = Parts(partial.shape, 0, tuple(map(len, shares)))
                 own = _take(out, shares[rank], sum(rows[:rank]))

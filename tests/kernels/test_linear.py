@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpcomm.transports import local_matmul
+from tpcomm.kernels import Weight, cpu, linear
 
 
 @pytest.mark.parametrize("emulated", [False, True])
@@ -18,16 +18,19 @@ from tpcomm.transports import local_matmul
 def test_every_way_matches_fp64(emulated, dtype, leading, n, k, biased, layout):
     x, weight = torch.randn(*leading, k).to(dtype), (torch.randn(n, k) / max(k, 1) ** 0.5).to(dtype)
     bias = torch.randn(n).to(dtype) if biased else None
+    residual = torch.randn(*leading, n).to(dtype) if n == 5 else None
     weight = {
         "dense": weight,
         "transposed": weight.T.contiguous().T,
         "negated": weight._neg_view(),
     }[layout]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local_matmul, "_is_emulated", lambda _: emulated)
-        patch.setattr(local_matmul, "_WIDENED_ELEMENTS", 1)
-        out = local_matmul.linear(x, weight, bias)
+        patch.setattr(cpu, "_is_emulated", lambda _: emulated)
+        patch.setattr(cpu, "_WIDENED_ELEMENTS", 1)
+        out = linear(x, Weight(weight), bias, residual)
     expected = x.double() @ weight.double().T + (bias.double() if biased else 0)
+    if residual is not None:
+        expected += residual
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
     assert out.dtype is dtype and out.is_contiguous()
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=tolerance)

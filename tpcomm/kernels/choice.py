@@ -1,0 +1,51 @@
+"""Chooses a kernel by device and weight format.
+
+A device's module has `FORMATS`, the weight formats that it reads, and any of these functions. Each
+gives a new contiguous tensor, or None, having done nothing, for operands that it has no code for.
+The operands are plain tensors that need no gradient; see `definitions` for their shapes.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from tpcomm.kernels import cpu, definitions
+from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
+
+_DEVICES: dict[str, ModuleType] = {"cpu": cpu}
+
+
+def linear(
+    x: Tensor, weight: Weight, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`definitions.linear`, for operands that are known to fit each other."""
+    return _run("linear", weight, x, weight, bias, residual)
+
+
+def norm_linear(
+    x: Tensor, norm: Norm, weight: Weight, bias: Tensor | None = None, gated: bool = False
+) -> Tensor:
+    """`definitions.norm_linear`."""
+    return _run("norm_linear", weight, x, norm, weight, bias, gated)
+
+
+def cached_attention(
+    qkv: Tensor,
+    rotary: Tensor,
+    heads: Heads,
+    cache: Tensor,
+    positions: Tensor,
+    norms: HeadNorms | None = None,
+) -> Tensor:
+    """`definitions.cached_attention`."""
+    return _run("cached_attention", None, qkv, rotary, heads, cache, positions, norms)
+
+
+def _run(name: str, weight: Weight | None, x: Tensor, *others: Any) -> Tensor:
+    device: Any = cpu if x.is_cpu else _DEVICES.get(x.device.type)  # `device.type` is slow
+    kernel = getattr(device, name, None)
+    if kernel is not None and (weight is None or weight.format in device.FORMATS):
+        if (out := kernel(x, *others)) is not None:
+            return out
+    return getattr(definitions, name)(x, *others)
