@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tpcomm
+from tpcomm.resolve import resolve
 
 
 def draw(shape, seed, dtype=torch.float64):
@@ -49,6 +50,17 @@ def cases(size):
     def partial_sums(xs, weights):
         return sum(map(F.linear, xs, weights))
 
+    def exchanged(xs, split_dim, concat_dim, sizes):
+        parts = [x.split(each, split_dim) for x, each in zip(xs, sizes, strict=True)]
+        return [torch.cat(arrived, concat_dim) for arrived in zip(*parts, strict=True)]
+
+    routed = [[(2 * source + target) % 3 for target in range(size)] for source in range(size)]
+
+    def route(x):
+        rank = resolve(None).rank
+        arriving = [sent[rank] for sent in routed]
+        return tpcomm.all_to_all(x, send_sizes=routed[rank], recv_sizes=arriving)
+
     def norm(xs, residual, weight):
         summed = sum(xs) + residual
         return summed * (summed.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * weight, summed
@@ -88,6 +100,19 @@ def cases(size):
             ((total, 2),),
             lambda x: tpcomm.scatter(x, sizes=lengths),
             lambda x: list(x.split(lengths)),
+        ),
+        "all_to_all": Case(
+            ([(2, 2 * size)] * size,),
+            lambda x: tpcomm.all_to_all(x, -1),
+            lambda xs: exchanged(xs, 1, 1, [2] * size),
+        ),
+        "all_to_all of routed tokens": Case(
+            ([(sum(sent), 2) for sent in routed],), route, lambda xs: exchanged(xs, 0, 0, routed)
+        ),
+        "all_to_all from sequence to heads": Case(
+            ([(2, n, sum(widths)) for n in lengths],),
+            lambda x: tpcomm.all_to_all(x, 2, 1, send_sizes=widths, recv_sizes=lengths),
+            lambda xs: exchanged(xs, 2, 1, [widths] * size),
         ),
         "linear_all_reduce": Case(
             ([(2, 3, k) for k in widths], [(7, k) for k in widths], (7,), (2, 3, 7)),

@@ -25,11 +25,18 @@ class _ParallelLinear(ShardedLayer):
         shape: tuple[int, int],
         dim: int,
         bias: bool,
+        transposed: bool,
         device: torch.types.Device,
         dtype: torch.dtype | None,
     ) -> None:
         self.out_features, self.in_features = shape
-        self._add("weight", Layout(shape, dim, self.split), device, dtype)
+        self.transposed = transposed
+        stored = (
+            Layout(shape[::-1], 1 - dim, self.split)
+            if transposed
+            else Layout(shape, dim, self.split)
+        )
+        self._add("weight", stored, device, dtype)
         if bias:
             self._add("bias", Layout(shape[:1], 0, None if dim else self.split), device, dtype)
         else:
@@ -45,11 +52,14 @@ class _ParallelLinear(ShardedLayer):
 
     @classmethod
     def _like(cls: Any, layer: nn.Linear, **options: Any) -> Any:
-        has_bias = layer.bias is not None
-        return cls(layer.in_features, layer.out_features, has_bias, device="meta", **options)
+        shape = layer.weight.shape if options.get("transposed") else layer.weight.shape[::-1]
+        return cls(*shape, layer.bias is not None, device="meta", **options)
 
     def _unsharded(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
-        return nn.Linear(self.in_features, self.out_features, self.bias is not None, device, dtype)
+        whole = nn.Linear(self.in_features, self.out_features, self.bias is not None, device, dtype)
+        if self.transposed:
+            whole.weight = nn.Parameter(whole.weight.T)
+        return whole
 
     def extra_repr(self) -> str:
         return (
@@ -64,7 +74,7 @@ class ColumnParallelLinear(_ParallelLinear):
     `split` is a `Split` of `out_features`, or each rank's size. `gather_output` gives all features
     on every rank. With `sequence_parallel` the input is this rank's part along `sequence_dim`.
     Layers that read one input can share its all-reduce in backward: call `all_reduce_grad` once,
-    and give them `sum_input_grad=False`.
+    and give them `sum_input_grad=False`. `transposed` stores the weight as [in, out].
     """
 
     def __init__(
@@ -78,6 +88,7 @@ class ColumnParallelLinear(_ParallelLinear):
         sum_input_grad: bool = True,
         sequence_parallel: bool = False,
         sequence_dim: int = -2,
+        transposed: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
         comm: Communicator | None = None,
@@ -87,7 +98,7 @@ class ColumnParallelLinear(_ParallelLinear):
             raise ValueError("gather_output needs a split that is neither merged nor shared")
         self.gather_output = gather_output
         self.sum_input_grad = sum_input_grad
-        self._create((out_features, in_features), 0, bias, device, dtype)
+        self._create((out_features, in_features), 0, bias, transposed, device, dtype)
 
     def forward(self, x: Tensor, *, sizes: Sizes = None) -> Tensor:
         """`sizes` are the ranks' sequence lengths. Without them the ranks exchange theirs."""
@@ -98,6 +109,8 @@ class ColumnParallelLinear(_ParallelLinear):
             records = recorded_layouts(self)
             weight = synced(weight, records["weight"], comm)
             bias = None if bias is None else synced(bias, records["bias"], comm)
+        if self.transposed:
+            weight = weight.T
         if self.sequence_parallel:
             dim = wrap_dim(self.sequence_dim, x.ndim)
             sizes = exchange_sizes(x, dim, comm) if sizes is None else sizes
@@ -113,6 +126,8 @@ class RowParallelLinear(_ParallelLinear):
 
     `split` is a `Split` of `in_features`, or each rank's size. `scatter_input` takes all features
     on every rank. With `sequence_parallel` the output is this rank's part along `sequence_dim`.
+    With `reduce_output=False` it is this rank's term of the sum, for a caller that adds other terms
+    and all-reduces once. `transposed` stores the weight as [in, out].
     """
 
     def __init__(
@@ -123,8 +138,10 @@ class RowParallelLinear(_ParallelLinear):
         *,
         split: SplitLike = None,
         scatter_input: bool = False,
+        reduce_output: bool = True,
         sequence_parallel: bool = False,
         sequence_dim: int = -2,
+        transposed: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
         comm: Communicator | None = None,
@@ -134,16 +151,23 @@ class RowParallelLinear(_ParallelLinear):
             raise ValueError("ranks cannot share input features: those would be summed twice")
         if scatter_input and not self.split.consecutive:
             raise ValueError("scatter_input needs a split that is not merged")
+        if not reduce_output and (bias or sequence_parallel):
+            raise ValueError("reduce_output=False allows neither a bias nor sequence_parallel")
         self.scatter_input = scatter_input
-        self._create((out_features, in_features), 1, bias, device, dtype)
+        self.reduce_output = reduce_output
+        self._create((out_features, in_features), 1, bias, transposed, device, dtype)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, *, sizes: Sizes = None) -> Tensor:
         """`residual` is added to the output. `sizes` are the ranks' sequence lengths."""
         comm = self.comm
         if self.scatter_input:
             x = ops.scatter(x, -1, self.split.sizes, comm=comm)
-        if not self.sequence_parallel:
-            return ops.linear_all_reduce(x, self.weight, self.bias, residual, comm=comm)
-        dim = self.sequence_dim
-        out = ops.linear_reduce_scatter(x, self.weight, self.bias, dim, sizes, comm=comm)
+        weight = self.weight.T if self.transposed else self.weight
+        if self.sequence_parallel:
+            dim = self.sequence_dim
+            out = ops.linear_reduce_scatter(x, weight, self.bias, dim, sizes, comm=comm)
+        elif self.reduce_output:
+            return ops.linear_all_reduce(x, weight, self.bias, residual, comm=comm)
+        else:
+            out = local_linear(x, weight, None)
         return out if residual is None else out + residual
