@@ -3,22 +3,26 @@
 import contextlib
 import os
 import sys
+import weakref
 
 import torch
-from torch.distributed import Store
+from torch.distributed import ProcessGroup, Store
 
-from tpcomm.bootstrap import crash, devices
+from tpcomm.bootstrap import crash, devices, torch_groups
 from tpcomm.bootstrap.handshake import Claim, handshake
 from tpcomm.bootstrap.job import Job, checked_place, find_job
 from tpcomm.bootstrap.rendezvous import GivenStore
 from tpcomm.communicator import Communicator
 from tpcomm.registry import offer_default
+from tpcomm.torch_private import group_named
 from tpcomm.transports.backends import BACKENDS, open_transports
 
 DEFAULT_TIMEOUT = 300.0
 _MAX_TIMEOUT = 1e8  # seconds; three years, which every clock beneath can still count
 
 DeviceLike = torch.device | str | int | None
+
+_of_groups: weakref.WeakKeyDictionary[ProcessGroup, Communicator] = weakref.WeakKeyDictionary()
 
 
 def init(
@@ -31,11 +35,13 @@ def init(
     job_id: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     check: bool = False,
+    group: torch_groups.TorchGroup | None = None,
 ) -> Communicator:
     """Collective. Open a communicator, which becomes the default unless one is open.
 
     Args:
-        backend: auto, shm, nccl, peer, gloo or mpi. One asked for by name starts or raises.
+        backend: auto, shm, nccl, peer, gloo or mpi. Where a transport cannot start, auto takes a
+            slower one and peer takes nccl, with a warning; the others raise.
         device: By default this rank's GPU, if there is one and the backend takes it; else the CPU.
         rendezvous: `tcp://host:port`, `file:///path` or `mpi://`. By default, an initialised
             torch.distributed group; else what torchrun, mpirun or srun says; else one rank.
@@ -44,12 +50,50 @@ def init(
         job_id: A rank with another id is turned away. By default TPCOMM_JOB_ID, or the launcher's.
         timeout: The seconds that any one wait may take, here and in later calls.
         check: Compare every call across the ranks, as shm always does. TPCOMM_CHECK=1 sets it too.
+        group: A torch `ProcessGroup` or 1-D `DeviceMesh`. Only its ranks take part, in its order.
+            The device is then by default the mesh's, or the current GPU for a group on NCCL.
+
+    Returns:
+        The communicator. It is closed at exit, or by leaving a `with` block.
+
+    Raises:
+        ValueError: An argument or a launcher's variable is wrong, or this host lacks the device.
+        CommError: A rank did not arrive, or the ranks disagree about the job.
     """
-    wanted = checked_options(backend, device, timeout)
     crash.install_hook()
-    job = find_job(rendezvous, rank, world_size, job_id, timeout)
-    comm = open_job(job, backend, wanted, timeout, check, fit_threads=True)
+    if group is None:
+        wanted = checked_options(backend, device, timeout)
+        job = find_job(rendezvous, rank, world_size, job_id, timeout)
+        comm = open_job(job, backend, wanted, timeout, check, fit_threads=True)
+    elif (rendezvous, rank, world_size, job_id) != (None,) * 4:
+        raise ValueError("group takes the place of rendezvous, rank, world_size and job_id")
+    else:
+        device = torch_groups.mesh_device_type(group) if device is None else device
+        comm = _open_group(torch_groups.process_group_of(group), backend, device, timeout, check)
     offer_default(comm)
+    return comm
+
+
+def communicator_of_group(name: str, device: DeviceLike) -> Communicator:
+    """The open communicator of the process group `name`, or else, collectively, a new one."""
+    group = group_named(name)
+    kept = _of_groups.get(group)
+    if kept is None or kept.closed:
+        return _open_group(group, "auto", device, DEFAULT_TIMEOUT, check=False)
+    return kept
+
+
+def _open_group(
+    group: ProcessGroup, backend: str, device: DeviceLike, timeout: float, check: bool
+) -> Communicator:
+    check_settings(backend, device, timeout)
+    if device is None and (kind := torch_groups.device_type_of(group)) in BACKENDS[backend].devices:
+        device = kind
+    wanted = checked_options(backend, device, timeout)
+    if wanted == torch.device("cuda"):  # a rank's place in a subgroup says nothing of its GPU
+        wanted = group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    job = torch_groups.job_of(group)
+    comm = _of_groups[group] = open_job(job, backend, wanted, timeout, check, fit_threads=False)
     return comm
 
 

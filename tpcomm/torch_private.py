@@ -119,3 +119,35 @@ def cpu_multiplies_natively(dtype: torch.dtype) -> bool:
         return _onednn_has_fp16()
     imitated = _has_avx512() and not _has_avx512_bf16()  # oneDNN accepts it, and is slow
     return _onednn_has_bf16() and not imitated
+
+
+# torch.distributed
+
+default_store: Callable[[], Any] = _find(
+    "torch.distributed.distributed_c10d:_get_default_store",
+    lambda: store_of_group(torch.distributed.group.WORLD),
+)
+store_of_group: Callable[[Any], Any] = _find(
+    "torch.distributed.distributed_c10d:_get_process_group_store",
+    lambda group: group.get_group_store(),
+)
+
+
+def _refuse_groups(name: str) -> Any:
+    raise NotImplementedError(
+        f"with torch {torch.__version__}, pass the result of tpcomm.init(group=...) as comm="
+    )
+
+
+group_named: Callable[[str], Any] = _find(
+    "torch.distributed.distributed_c10d:_resolve_process_group", _refuse_groups
+)
+
+
+def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, which would take a second to import the compiler.
+
+    If the mark moves, a call of `function` breaks the graph.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -9,7 +9,7 @@ import pytest
 
 from scripts import gpu_check, gpu_steps, gpu_targets
 from scripts.gpu_steps import Runner, Step
-from tpcomm.bootstrap.host import is_running
+from tpcomm.bootstrap.processes import is_running
 
 
 def shell(name, script, limit=60, **options):

@@ -12,7 +12,8 @@ def start_and_total(start, **options):
 
 
 def values(outcomes):
-    assert not any(outcome.error for outcome in outcomes), [o.traceback for o in outcomes]
+    failures = [outcome.traceback for outcome in outcomes if outcome.error]
+    assert not failures, "\n".join(failures)
     return [outcome.value for outcome in outcomes]
 
 

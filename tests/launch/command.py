@@ -11,7 +11,7 @@ from pathlib import Path
 import cloudpickle
 
 from tests.ranks import CONTEXT
-from tpcomm.bootstrap.host import is_running
+from tpcomm.bootstrap.processes import is_running
 
 
 @dataclass

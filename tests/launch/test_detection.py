@@ -97,6 +97,11 @@ def test_a_job_starts_from_variables_alone_with_no_mpi_installed(launcher, tmp_p
         ("0::/outside/the/container", {"cpu.max": "50000 100000"}, [0.5]),
         ("3:cpu,cpuacct:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "-1"}, []),
         (
+            "3:cpuacct,cpu:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "150000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [1.5],
+        ),
+        (
             "4:memory:/\n3:cpu:/a",
             {"cpu/a/cpu.cfs_quota_us": "300000", "cpu/a/cpu.cfs_period_us": "100000"},
             [3],
@@ -112,7 +117,7 @@ def test_cgroup_quotas(tmp_path, membership, files, expected):
 
 def test_shares_follow_affinity_and_quota():
     def claim(cpus, **quotas):
-        return {"cpus": list(cpus), "quotas": quotas}
+        return {"cpus": host.cpu_mask(cpus), "quotas": quotas}
 
     assert host.cpu_shares([claim(range(6))] * 3) == [2, 2, 2]
     assert host.cpu_shares([claim(range(4)), claim(range(4, 6))]) == [4, 2]
@@ -122,7 +127,7 @@ def test_shares_follow_affinity_and_quota():
 
 @given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=1, max_size=8))
 def test_shares_add_up_to_the_cores_in_use(affinities):
-    shares = host.cpu_shares([{"cpus": sorted(cpus), "quotas": {}} for cpus in affinities])
+    shares = host.cpu_shares([{"cpus": host.cpu_mask(cpus), "quotas": {}} for cpus in affinities])
     assert sum(shares) == pytest.approx(len(set().union(*affinities)), abs=1e-4)
 
 

@@ -329,7 +329,7 @@ def test_join_uses_a_given_store_and_sets_no_default(tmp_path):
     def body(rank, _):
         with join(dist.FileStore(str(tmp_path / "store")), rank, 2, device="cpu") as comm:
             with pytest.raises(CommError, match="no communicator is open"):
-                tpcomm.communicator.resolve()
+                tpcomm.all_reduce(torch.ones(1))
             return total(comm)
 
     assert values(run_fresh(2, body)) == [3, 3]

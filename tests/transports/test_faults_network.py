@@ -15,7 +15,7 @@ from tests.ranks import run_fresh
 from tests.transports import backends
 from tests.transports.mpi_pool import MPIRUN, ON_LOOPBACK, ROOT, require_mpi
 from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
-from tpcomm.bootstrap.host import is_running
+from tpcomm.bootstrap.processes import is_running
 
 HOSTS = {"gloo": None, "hierarchical": "abab"}  # for the faults that end a process
 NETWORKS = ["gloo", "hierarchical", "mpi"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import DistError, HashStore, PrefixStore, Store
 
-from tpcomm.bootstrap import host
+from tpcomm.bootstrap import processes
 from tpcomm.bootstrap.channel import Channel
 from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
@@ -127,7 +127,7 @@ class Group:
         return [
             rank
             for rank, member in enumerate(self.members)
-            if member.machine == machine and not host.is_running(member.pid)
+            if member.machine == machine and not processes.is_running(member.pid)
         ]
 
     def _check_peers(self, channel: Channel, key: str, stage: str) -> None:

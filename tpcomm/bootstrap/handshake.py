@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from tpcomm.bootstrap import addresses, host
+from tpcomm.bootstrap import addresses, host, processes
 from tpcomm.bootstrap.channel import Channel
 from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group, Member, add_record, name_ranks, read_records
@@ -26,6 +26,7 @@ from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostEr
 Hello = dict[str, Any]
 
 _LINGER_SECONDS = 2.0  # for which rank 0 keeps a refusal on show for ranks that are late
+_STORE_VALUE_BYTES = 8 << 20  # the most that a TCPStore takes under one key
 _finished: deque[str] = deque(maxlen=64)  # tokens of the sessions that this process has been in
 
 
@@ -72,6 +73,13 @@ class _Participant:
             "cpu": host.cpu_claim(),
         }
         self._chosen_address = addresses.chosen_address()
+        # The verdict holds every rank's hello, each with an address that is still to be found.
+        most = _STORE_VALUE_BYTES // (len(json.dumps(self.hello)) + 64)
+        if claim.size > most:
+            raise ValueError(
+                f"the world size is {claim.size}, but start-up takes at most {most} ranks of "
+                "hosts like this one"
+            )
 
     def enter(self, channel: Channel) -> Channel:
         self.channel = channel
@@ -199,7 +207,7 @@ class _OtherRank(_Participant):
             # This may be the job before ours, unless our rank's holder is seen to be running.
             self.obstacle = "a job that has all its ranks is running there"
             for other in hellos[self.claim.rank : self.claim.rank + 1]:
-                if other["machine"] == self.hello["machine"] and host.is_running(other["pid"]):
+                if other["machine"] == self.hello["machine"] and processes.is_running(other["pid"]):
                     raise _claimed_twice(other, self.hello)
         return None
 

@@ -3,10 +3,13 @@
 import hashlib
 import math
 import os
+import secrets
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from tpcomm.bootstrap import processes
 
 Share = dict[str, Any]  # a rank's claim on the cores, as `cpu_claim` gives it
 
@@ -29,16 +32,12 @@ def network_id() -> str:
 
 
 def machine_id() -> str:
-    """Equal for processes of one user in one container, which can open each other's /proc."""
-    return f"{_identity('pid', 'user', 'mnt', 'net', 'ipc', 'uts')}-{os.geteuid()}"
+    """Equal for processes of one user in one container, which can open each other's /proc.
 
-
-def is_running(pid: int) -> bool:
-    try:
-        status = Path(f"/proc/{pid}/stat").read_bytes()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
+    Their mounts may differ: shared memory has no name in any file system.
+    """
+    alone = "" if processes.sees_own_namespace() else secrets.token_hex(4)
+    return f"{_identity('pid', 'user', 'net', 'uts')}{alone}-{os.geteuid()}"
 
 
 def cpu_quotas(
@@ -60,7 +59,9 @@ def _cpu_cgroups(mount: Path, membership: Path) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (mount / controllers / folder for folder in (own, *own.parents))
+            # The kernel may list "cpuacct,cpu" for what is mounted as "cpu,cpuacct".
+            for name in {controllers, ",".join(sorted(controllers.split(",")))}:
+                yield from (mount / name / folder for folder in (own, *own.parents))
 
 
 def physical_cores() -> list[list[int]]:
@@ -73,11 +74,21 @@ def physical_cores() -> list[list[int]]:
 
 
 def cpu_claim() -> Share:
-    return {"cpus": sorted(os.sched_getaffinity(0)), "quotas": cpu_quotas()}
+    """The CPUs go as a hexadecimal mask, since all ranks' claims must fit in one store value."""
+    return {"cpus": cpu_mask(os.sched_getaffinity(0)), "quotas": cpu_quotas()}
+
+
+def cpu_mask(cpus: Iterable[int]) -> str:
+    return f"{sum(1 << cpu for cpu in cpus):x}"
+
+
+def _cpus_in(mask: str) -> list[int]:
+    return [cpu for cpu, bit in enumerate(reversed(f"{int(mask, 16):b}")) if bit == "1"]
 
 
 def cpu_shares(claims: Sequence[Share]) -> list[float]:
     """How many CPUs each of one kernel's ranks gets, if all divide what they have in common."""
+    claims = [{**claim, "cpus": _cpus_in(claim["cpus"])} for claim in claims]
     users = Counter(part for claim in claims for part in (*claim["cpus"], *claim["quotas"]))
     return [
         round(

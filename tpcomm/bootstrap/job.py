@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tpcomm.bootstrap import launchers, mpi
 from tpcomm.bootstrap.launchers import Launcher
 from tpcomm.bootstrap.rendezvous import GivenStore, LauncherStore, Rendezvous, rendezvous_at
+from tpcomm.torch_private import default_store
 
 MAX_RANKS = 65536
 
@@ -41,8 +42,12 @@ def find_job(
     elif adopt:
         found = dist.get_rank(), dist.get_world_size()
     elif launcher is not None:
+        if rank is None:
+            launchers.check_own_rank()
         found = launcher.rank, launcher.size
     elif size == 1 or (url is None and size is None):
+        if size is None:
+            launchers.check_alone()
         found = 0, 1
     elif rank is not None and size is not None:
         found = rank, size
@@ -65,7 +70,7 @@ def find_job(
     elif place[1] == 1:
         rendezvous = GivenStore(dist.HashStore())
     elif adopt:
-        rendezvous = GivenStore(dist.distributed_c10d._get_default_store())
+        rendezvous = GivenStore(default_store())
     else:
         rendezvous = _launchers_rendezvous(launcher, place, timeout)
     under_mpirun = launcher is not None and launcher.is_mpi and launchers.has_mpi4py()
@@ -80,7 +85,7 @@ def _launchers_rendezvous(
 ) -> Rendezvous:
     url = launcher.rendezvous if launcher else launchers.master_address()
     if url is None:
-        extra = ", or pip install 'tpcomm[mpi]'" if launcher and launcher.is_mpi else ""
+        extra = f", {launcher.advice}" if launcher and launcher.advice else ""
         raise ValueError(
             f"nothing says where the {place[1]} ranks meet: give a rendezvous, or set MASTER_ADDR "
             f"and MASTER_PORT{extra}"
@@ -88,7 +93,12 @@ def _launchers_rendezvous(
     if launcher is not None and launcher.store_prefix is not None:
         return LauncherStore(url, launcher.store_prefix)
     if url == "mpi://":
-        _check_mpi_place(place, launcher, timeout)
+        try:
+            _check_mpi_place(place, launcher, timeout)
+        except ImportError as error:
+            if (url := launchers.master_address()) is None:
+                remedy = "to start without MPI, give a rendezvous, or MASTER_ADDR and MASTER_PORT"
+                raise ImportError(f"{error}; {remedy}") from None
     one_host = launcher is not None and launcher.one_host and launcher.size == place[1]
     return rendezvous_at(url, one_host=one_host, timeout=timeout)
 

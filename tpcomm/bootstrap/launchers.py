@@ -1,6 +1,7 @@
 """Reads the variables of torchrun, mpirun and srun. Nothing else in tpcomm does."""
 
 import importlib.util
+import logging
 import os
 import re
 import tempfile
@@ -9,11 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tpcomm.bootstrap import processes
 from tpcomm.bootstrap.addresses import LOOPBACK
 
 Variables = Mapping[str, str]
 
 _OWN_RUN = "tpcomm-"
+_NEEDS_MPI4PY = "or pip install 'tpcomm[mpi]'"
 _SLURM_PORTS = range(15000, 29000)  # below torch's defaults and the kernel's ephemeral ports
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script and salloc's shell
 
@@ -27,6 +30,7 @@ class Launcher:
     rendezvous: str | None = None  # None where it gives no way to find rank 0
     one_host: bool = False
     store_prefix: str | None = None  # set if the launcher itself serves a store at `rendezvous`
+    advice: str = ""  # why `rendezvous` is None, and what else would give one
 
     @property
     def is_mpi(self) -> bool:
@@ -36,6 +40,34 @@ class Launcher:
 def detect(env: Variables = os.environ) -> Launcher | None:
     """The innermost launcher: torchrun may run under mpirun, and either under srun."""
     return _torchrun(env) or _open_mpi(env) or _mpich(env) or _slurm(env)
+
+
+def check_own_rank(env: Variables = os.environ) -> None:
+    """Refuse a RANK that a script exported once, for all the ranks that it went on to start."""
+    if env.get("RANK") != "0" or "TORCHELASTIC_RUN_ID" in env:
+        return
+    outer = _open_mpi(env) or _mpich(env) or _slurm(env)
+    if outer and outer.rank != 0 and str(outer.size) == env.get("WORLD_SIZE"):
+        raise ValueError(
+            f"RANK is 0, but to {outer.name} this is rank {outer.rank} of {outer.size}. Every rank "
+            "inherits a RANK that the batch script exports: unset RANK and WORLD_SIZE"
+        )
+
+
+def check_alone(env: Variables = os.environ) -> None:
+    """Refuse to run as a job of one rank under a launcher that does not say how many it started."""
+    for variable in ("PMI_ID", "PMIX_RANK"):  # MPICH's -pmi-port, and PMIx's launchers
+        if variable not in env or _in_slurm_step(env):
+            continue
+        message = (
+            f"a launcher set {variable}={env[variable]}, but did not say how many ranks it "
+            "started: use the rendezvous mpi://, or set RANK and WORLD_SIZE for each rank"
+        )
+        if env[variable] != "0" or env.get("MPI_LOCALNRANKS", "1") != "1":
+            raise ValueError(message)
+        # It may be the only one. If it is not, the others' errors end the job.
+        logging.getLogger("tpcomm").warning("tpcomm: running as one rank: %s", message)
+        return
 
 
 def local_variables(rank: int, size: int, port: int, job_id: str) -> dict[str, str]:
@@ -78,7 +110,6 @@ def _torchrun(env: Variables) -> Launcher | None:
         return None
     run = env.get("TORCHELASTIC_RUN_ID")
     name = "tpcomm -n" if run and run.startswith(_OWN_RUN) else "torchrun"
-    attempt = f"{run}/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     return Launcher(
         name if run else "torchrun-style variables",
         _number(env, "RANK"),
@@ -86,7 +117,8 @@ def _torchrun(env: Variables) -> Launcher | None:
         job_id=run or "",
         rendezvous=master_address(env),
         one_host=env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"],
-        store_prefix=attempt if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None,
+        # Not the restart count, which differs between agents. The handshake tells attempts apart.
+        store_prefix=str(run) if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None,
     )
 
 
@@ -99,8 +131,8 @@ def _open_mpi(env: Variables) -> Launcher | None:
     if one_host and job and "PMIX_SERVER_TMPDIR" in env:  # spares starting MPI, which is slow
         place: str | None = Path(env["PMIX_SERVER_TMPDIR"], _file_name(job)).absolute().as_uri()
     else:
-        place = _mpi_place(env, one_host)
-    return Launcher("mpirun (Open MPI)", rank, size, job, place, one_host)
+        place = _mpi_place(env, one_host, "OMPI_COMM_WORLD_RANK")
+    return Launcher("mpirun (Open MPI)", rank, size, job, place, one_host, advice=_NEEDS_MPI4PY)
 
 
 def _mpich(env: Variables) -> Launcher | None:
@@ -109,15 +141,18 @@ def _mpich(env: Variables) -> Launcher | None:
         return None
     rank, size = _number(env, "PMI_RANK"), _number(env, "PMI_SIZE")
     one_host = env.get("MPI_LOCALNRANKS") == str(size)
-    return Launcher("mpirun (MPICH)", rank, size, "", _mpi_place(env, one_host), one_host)
+    place = _mpi_place(env, one_host, "PMI_RANK")
+    return Launcher("mpirun (MPICH)", rank, size, "", place, one_host, advice=_NEEDS_MPI4PY)
 
 
-def _mpi_place(env: Variables, one_host: bool) -> str | None:
-    if has_mpi4py():
-        return "mpi://"
-    if not one_host or master_address(env):
+def _mpi_place(env: Variables, one_host: bool, rank_variable: str) -> str | None:
+    """On one host the ranks meet without MPI, which is slow to start and may not load."""
+    if not one_host:
+        return "mpi://" if has_mpi4py() else master_address(env)
+    if not has_mpi4py() and master_address(env):
         return master_address(env)
-    return Path(tempfile.gettempdir(), _file_name(str(os.getppid()))).as_uri()
+    launcher = processes.ancestor_that_set(rank_variable)  # a wrapper script may lie between
+    return Path(tempfile.gettempdir(), _file_name(str(launcher))).as_uri()
 
 
 def _file_name(job: str) -> str:
@@ -130,19 +165,35 @@ def _in_slurm_step(env: Variables) -> bool:
     return "SLURM_PROCID" in env and step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
 
 
+def _in_slurm_terminal(env: Variables) -> bool:
+    """Whether this command was typed into `srun --pty bash`, whose other tasks run nothing.
+
+    A step that is started from that shell inherits SLURM_PTY_PORT, but its task has operands.
+    """
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":
+        return False
+    task = _number(env, "SLURM_TASK_PID") if "SLURM_TASK_PID" in env else 0
+    return all(word.startswith(b"-") for word in processes.arguments(task))
+
+
 def _slurm(env: Variables) -> Launcher | None:
-    if not _in_slurm_step(env):
+    if not _in_slurm_step(env) or _in_slurm_terminal(env):
         return None
     job, step = _number(env, "SLURM_JOB_ID"), _number(env, "SLURM_STEP_ID")
     port = _SLURM_PORTS[(job * 101 + step) % len(_SLURM_PORTS)]
+    one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
     first = {"MASTER_ADDR": first_host(env.get("SLURM_STEP_NODELIST", ""))}
+    advice = ""
+    if env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary") and not one_host:
+        first, advice = {}, "since with srun's arbitrary distribution rank 0 may be on any node"
     return Launcher(
         "srun",
         _number(env, "SLURM_PROCID"),
         _number(env, "SLURM_STEP_NUM_TASKS"),
         job_id=f"{job}.{step}",
         rendezvous=master_address({**first, **env}, port),
-        one_host=env.get("SLURM_STEP_NUM_NODES") == "1",
+        one_host=one_host,
+        advice=advice,
     )
 
 

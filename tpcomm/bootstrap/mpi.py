@@ -1,6 +1,7 @@
 """The little of MPI that start-up needs, with deadlines."""
 
 import faulthandler
+import importlib
 import json
 import sys
 from typing import Any
@@ -12,32 +13,40 @@ _MESSAGE_BYTES = 2048
 
 
 def world(timeout: float) -> Any:
-    """MPI_COMM_WORLD. The first call starts MPI."""
-    if "mpi4py.MPI" in sys.modules:
-        return sys.modules["mpi4py.MPI"].COMM_WORLD
-    # MPI_Init cannot be interrupted. This ends the process, and with it the job.
-    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
-    try:
-        return _wait_for_all_ranks_to_start_mpi()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+    """MPI_COMM_WORLD. The first call starts MPI. Raises ImportError if MPI cannot be used."""
+    if "mpi4py.MPI" not in sys.modules:
+        # MPI_Init cannot be interrupted. This ends the process, and with it the job.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+        try:
+            _wait_for_all_ranks_to_start_mpi()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    if not is_running():  # any call would abort the process
+        raise ImportError(
+            "MPI is not running: with mpi4py.rc.initialize = False, call MPI.Init_thread() first"
+        )
+    return sys.modules["mpi4py.MPI"].COMM_WORLD
 
 
-def _wait_for_all_ranks_to_start_mpi() -> Any:
+def is_running() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+
+
+def _wait_for_all_ranks_to_start_mpi() -> None:
     try:
-        from mpi4py import MPI
+        importlib.import_module("mpi4py.MPI")
     except ModuleNotFoundError:
         raise ModuleNotFoundError(
             "MPI start-up needs mpi4py: pip install 'tpcomm[mpi]'", name="mpi4py"
         ) from None
     except RuntimeError as error:
         raise ImportError(f"mpi4py found no MPI library: {str(error).splitlines()[0]}") from None
-    return MPI.COMM_WORLD
 
 
 def finish() -> None:
     """Collective. Stop MPI, if it was started, in a process that will skip its exit handlers."""
-    if "mpi4py.MPI" in sys.modules:
+    if is_running():
         sys.modules["mpi4py.MPI"].Finalize()
 
 

@@ -16,6 +16,7 @@ from tpcomm.checkpoint.shards import ShardReader
 from tpcomm.checkpoint.state import ModelState, communicator_of, require_divisible
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout
+from tpcomm.resolve import CommLike
 
 
 def load(
@@ -23,7 +24,7 @@ def load(
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Any:
     """Collective over the model's ranks. Restore what `save` wrote, and return its `extra`.
 

@@ -15,8 +15,8 @@ from tpcomm.checkpoint import manifest, values
 from tpcomm.checkpoint.shards import ShardWriter
 from tpcomm.checkpoint.staging import Staging, flush, scratch_for
 from tpcomm.checkpoint.state import ModelState, communicator_of, require_divisible
-from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout
+from tpcomm.resolve import CommLike
 
 
 def save(
@@ -25,7 +25,7 @@ def save(
     optimizer: Optimizer | None = None,
     *,
     extra: Any = None,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> None:
     """Collective over the model's ranks. Write a checkpoint that any number of ranks can load.
 

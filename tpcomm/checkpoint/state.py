@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, layouts, model_comm
+from tpcomm.resolve import CommLike
 
 
-def communicator_of(model: nn.Module, comm: Communicator | None) -> Communicator:
+def communicator_of(model: nn.Module, comm: CommLike) -> Communicator:
     if not isinstance(model, nn.Module):
         raise TypeError(f"a checkpoint is of a torch.nn.Module, not of a {type(model).__name__}")
     return model_comm(model, comm)

@@ -1,5 +1,6 @@
 """The `tpcomm` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -29,8 +30,12 @@ def _options(
         bool,
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
+    traceback: Annotated[
+        bool, typer.Option("--traceback", help="Show the traceback behind a one-line error.")
+    ] = False,
 ) -> None:
-    pass
+    if traceback:
+        os.environ[failures.TRACEBACK_VARIABLE] = "1"
 
 
 app.command("generate")(generate.command)

@@ -1,6 +1,7 @@
 """How a command tells its user what went wrong."""
 
 import contextlib
+import os
 import sys
 import time
 import traceback
@@ -12,6 +13,7 @@ from tpcomm.errors import CommError
 
 # Their message is enough. Any other error is a bug, and gets its traceback.
 EXPECTED = (ValueError, OSError, ImportError, CommError, typer.BadParameter)
+TRACEBACK_VARIABLE = "TPCOMM_TRACEBACK"  # if set, they get it too
 
 TURN_SECONDS = 0.5  # that a rank leaves to another that should speak before it
 
@@ -35,7 +37,7 @@ def explain(error: BaseException) -> str:
 
 def show(error: BaseException, where: str = "") -> None:
     """In one write, so that no other rank's output lands inside it."""
-    if isinstance(error, EXPECTED):
+    if isinstance(error, EXPECTED) and not os.environ.get(TRACEBACK_VARIABLE):
         text = f"error: {explain(error)}\n"
     else:
         text = "".join([f"{where} failed:\n" if where else "", *traceback.format_exception(error)])

@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.work import Work
 
 
@@ -24,7 +23,7 @@ class GradientBuckets:
         parameters: Iterable[nn.Parameter],
         *,
         bucket_bytes: int = 2**25,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> None:
         self._comm = resolve(comm)
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from tpcomm.agreement import require_same
-from tpcomm.communicator import Communicator
 from tpcomm.llama import generation, loading
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.model import Network
 from tpcomm.llama.sampling import Sampler
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import split_sizes
 
 
@@ -28,7 +27,7 @@ class Llama(Network):
         *,
         revision: str | None = None,
         progress: loading.Progress | None = None,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> "Llama":
         """Reads this rank's shard of a transformers checkpoint onto the communicator's device.
 
@@ -50,7 +49,7 @@ class Llama(Network):
         dtype: torch.dtype = torch.float32,
         *,
         seed: int = 0,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> "Llama":
         """A model of random weights, which depend on `seed` but not on the rank count."""
         model = cls(config, resolve(comm))

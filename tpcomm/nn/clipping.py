@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import layouts, model_comm
+from tpcomm.resolve import CommLike
 
 
 @torch.no_grad()
@@ -16,7 +16,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     *,
     error_if_nonfinite: bool = False,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """Collective. Clips as torch does for the unsharded model, and returns that model's norm."""
     records, norm_type = layouts(model), float(norm_type)

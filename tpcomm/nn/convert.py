@@ -9,6 +9,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import model_comm
 from tpcomm.nn.plan import Plan, Sharding
 from tpcomm.nn.replication import share_rng, share_state
+from tpcomm.resolve import CommLike
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,9 +26,7 @@ class Planner(Protocol):
 planners: list[Callable[[nn.Module, Communicator], Planner]] = []
 
 
-def parallelize(
-    model: Model, plan: Plan | None = None, *, comm: Communicator | None = None
-) -> Model:
+def parallelize(model: Model, plan: Plan | None = None, *, comm: CommLike = None) -> Model:
     """Collective. Shards `model` in place and returns it. Make its optimizer afterwards.
 
     `plan` maps patterns of module names to styles; transformers' decoder models need none. What

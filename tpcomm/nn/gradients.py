@@ -15,7 +15,7 @@ from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import needs_grad
 from tpcomm.ops.shapes import resized
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 
 
 def synced(parameter: Tensor, layout: Layout, comm: Communicator) -> Tensor:
@@ -53,7 +53,7 @@ class _SumShared(torch.autograd.Function):
         return grad, None, None
 
 
-def sum_gradients(module: nn.Module, *, comm: Communicator | None = None) -> nn.Module:
+def sum_gradients(module: nn.Module, *, comm: CommLike = None) -> nn.Module:
     """Sum over the ranks the gradients of a replicated module that acts on sharded activations.
 
     That is a per-head norm, or a norm between sequence-parallel layers. In place; returns `module`.

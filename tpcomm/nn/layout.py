@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tpcomm.communicator import Communicator
 from tpcomm.nn.split import Split
 from tpcomm.ops.shapes import resized
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,10 @@ def layouts(model: nn.Module) -> dict[str, Layout]:
     }
 
 
-def model_comm(model: nn.Module, comm: Communicator | None = None) -> Communicator:
+def model_comm(model: nn.Module, comm: CommLike = None) -> Communicator:
     """The communicator that `model` is sharded over; for an unsharded model, `resolve(comm)`."""
-    used = {vars(module).get("_tpcomm_comm") for module in model.modules()} | {comm}
+    used = {vars(module).get("_tpcomm_comm") for module in model.modules()}
+    used.add(None if comm is None else resolve(comm))
     used.discard(None)
     if len(used) > 1:
         raise ValueError(f"a model and its call must use one communicator, not {len(used)}: {used}")

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from tpcomm import ops
-from tpcomm.communicator import Communicator, Sizes
+from tpcomm.communicator import Sizes
 from tpcomm.nn.gradients import synced
 from tpcomm.nn.layout import Layout, recorded_layouts
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.matmul import local_linear
 from tpcomm.ops.shapes import exchange_sizes
+from tpcomm.resolve import CommLike
 from tpcomm.sharding import wrap_dim
 
 Self = TypeVar("Self", bound="_ParallelLinear")
@@ -91,7 +92,7 @@ class ColumnParallelLinear(_ParallelLinear):
         transposed: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> None:
         super().__init__(out_features, split, sequence_parallel, sequence_dim, comm)
         if gather_output and not self.split.consecutive:
@@ -144,7 +145,7 @@ class RowParallelLinear(_ParallelLinear):
         transposed: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> None:
         super().__init__(in_features, split, sequence_parallel, sequence_dim, comm)
         if self.split.shared:

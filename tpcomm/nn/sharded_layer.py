@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
 from tpcomm.nn.split import Split
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 
 SplitLike = Split | Sequence[int] | None
 
@@ -25,7 +24,7 @@ class ShardedLayer(nn.Module):
         split: SplitLike,
         sequence_parallel: bool,
         sequence_dim: int,
-        comm: Communicator | None,
+        comm: CommLike,
     ) -> None:
         super().__init__()
         self.comm = resolve(comm)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, layouts, model_comm
+from tpcomm.resolve import CommLike
 
 
 def full_state_dict(
-    model: nn.Module, *, device: torch.types.Device = None, comm: Communicator | None = None
+    model: nn.Module, *, device: torch.types.Device = None, comm: CommLike = None
 ) -> dict[str, Tensor]:
     """Collective. The unsharded model's `state_dict`, on every rank. Tied weights stay one tensor.
 

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpcomm import ops
-from tpcomm.communicator import Communicator, Sizes
+from tpcomm.communicator import Sizes
 from tpcomm.nn.layout import Layout
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.library import runs_directly
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.torch_private import assert_async
 
 
@@ -33,7 +33,7 @@ class VocabParallelEmbedding(ShardedLayer):
         sequence_dim: int = -2,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
-        comm: Communicator | None = None,
+        comm: CommLike = None,
     ) -> None:
         super().__init__(num_embeddings, split, sequence_parallel, sequence_dim, comm)
         if not self.split.consecutive or min(self.split.sizes) < 1:
@@ -90,7 +90,7 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """`F.cross_entropy` of logits `[..., this rank's run of the vocabulary]`, never gathered.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.shapes import resized, scatter_sizes
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
 
 
@@ -20,7 +20,7 @@ def all_to_all(
     *,
     send_sizes: Sizes = None,
     recv_sizes: Sizes = None,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """Send part r of `x` to rank r, and join the parts that arrive in rank order.
 

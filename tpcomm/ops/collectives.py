@@ -14,12 +14,12 @@ from torch import Tensor
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import Place, comm_at, define, needs_grad, place_of, runs_directly
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
 
 
 def all_reduce(
-    x: Tensor, op: str = "sum", grad: str = "identity", *, comm: Communicator | None = None
+    x: Tensor, op: str = "sum", grad: str = "identity", *, comm: CommLike = None
 ) -> Tensor:
     """The reduction of `x` over the ranks. Only sum and avg have gradients.
 
@@ -36,7 +36,7 @@ def all_reduce(
     return _all_reduce_op(x, op, grad, place_of(comm))
 
 
-def all_reduce_grad(x: Tensor, *, comm: Communicator | None = None) -> Tensor:
+def all_reduce_grad(x: Tensor, *, comm: CommLike = None) -> Tensor:
     """`x` unchanged, as it enters code in which each rank does its own part of the work.
 
     Backward: the gradient is summed over the ranks.
@@ -55,7 +55,7 @@ def all_gather(
     sizes: Sizes = None,
     grad: str = "split",
     *,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """The ranks' tensors joined along `dim`. `sizes` gives their lengths if they differ.
 
@@ -74,7 +74,7 @@ def all_gather(
 
 
 def reduce_scatter(
-    x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: Communicator | None = None
+    x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = None
 ) -> Tensor:
     """This rank's part, along `dim`, of the sum of `x` over the ranks.
 
@@ -87,9 +87,7 @@ def reduce_scatter(
     return _reduce_scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), place_of(comm))
 
 
-def scatter(
-    x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: Communicator | None = None
-) -> Tensor:
+def scatter(x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = None) -> Tensor:
     """A copy of this rank's part, along `dim`, of an `x` that all ranks hold. Nothing is sent.
 
     Backward: the gradient is all-gathered.

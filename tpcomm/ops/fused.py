@@ -21,7 +21,7 @@ from tpcomm.ops.matmul import (
     dense,
     weight_grad,
 )
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.torch_private import in_autocast, without_autocast
 
 
@@ -31,7 +31,7 @@ def linear_all_reduce(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """`all_reduce(F.linear(x, weight)) + bias + residual`.
 
@@ -50,7 +50,7 @@ def linear_all_reduce(
 
 
 def all_reduce_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, comm: Communicator | None = None
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, comm: CommLike = None
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(h) * weight, h)` for `h = all_reduce(x) + residual`, over the last dimension.
 

@@ -17,7 +17,7 @@ from tpcomm.ops.collectives import all_gather, all_reduce, reduce_scatter
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
 from tpcomm.ops.matmul import as_matrix, autocast, check_given, check_linear, dense, weight_grad
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
-from tpcomm.resolve import resolve
+from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
 
 
@@ -28,7 +28,7 @@ def all_gather_linear(
     dim: int = 0,
     sizes: Sizes = None,
     *,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """`F.linear(all_gather(x, dim, sizes), weight, bias)`, for this rank's output features.
 
@@ -53,7 +53,7 @@ def linear_reduce_scatter(
     dim: int = 0,
     sizes: Sizes = None,
     *,
-    comm: Communicator | None = None,
+    comm: CommLike = None,
 ) -> Tensor:
     """`reduce_scatter(F.linear(x, weight), dim, sizes) + bias`, for this rank's input features.
 

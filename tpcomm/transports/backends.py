@@ -1,5 +1,6 @@
 """The table of backends, and the transports that each opens. One is imported only when chosen."""
 
+import logging
 import pkgutil
 from collections import Counter
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tpcomm.bootstrap.group import Group
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import Transport, Unusable
 
 MAX_SHM_RANKS = 64
 
@@ -73,13 +74,42 @@ def open_transports(
 
 
 def _open_best_for_hosts(group: Group, between: str) -> Transport:
+    """The fastest transport that starts. If it is not the fastest there is, rank 0 says why."""
     ranks_by_machine = Counter(member.machine for member in group.members)
     most = max(ranks_by_machine.values())
+    links = dict.fromkeys([between, "gloo"])
+    choices: list[tuple[str, ...]] = [(link,) for link in links]
     if len(ranks_by_machine) == 1 and most <= MAX_SHM_RANKS:
-        return _open("shm", group)
-    if 1 < most <= MAX_SHM_RANKS:
-        return _open("hierarchical", group, between)
-    return _open(between, group)
+        choices.insert(0, ("shm",))
+    elif 1 < most <= MAX_SHM_RANKS:
+        choices[:0] = [("hierarchical", link) for link in links]
+    obstacle = _separated_neighbours(group)
+    while True:
+        name, *arguments = choices.pop(0)
+        try:
+            transport = _open(name, group, *arguments)
+            break
+        except Unusable as error:
+            if not choices:
+                raise
+            obstacle = obstacle or str(error)
+    if obstacle and group.rank == 0:
+        used = " over ".join([name, *arguments])
+        logging.getLogger("tpcomm").warning("tpcomm: using %s, which is slower: %s", used, obstacle)
+    return transport
+
+
+def _separated_neighbours(group: Group) -> str:
+    """Describes two ranks that have one host and one name, and yet cannot share memory."""
+    first_on_host: dict[tuple[str, str], int] = {}
+    for rank, member in enumerate(group.members):
+        first = first_on_host.setdefault((member.boot_id, member.host), rank)
+        if group.members[first].machine != member.machine:
+            return (
+                f"{group.describe([first, rank])} cannot share memory, since they run as different "
+                "users or in different containers; start one container on each host"
+            )
+    return ""
 
 
 def _open(name: str, *arguments: object) -> Transport:

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from tpcomm.bootstrap.group import Group
+from tpcomm.errors import CommError
 from tpcomm.sharding import Parts
+
+
+class Unusable(CommError):
+    """These ranks cannot use a transport. All raise it at one step, so they can try another."""
 
 
 class Capabilities(NamedTuple):

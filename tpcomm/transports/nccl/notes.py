@@ -12,7 +12,7 @@ from torch.distributed import DistError
 
 from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group, add_record, read_records
-from tpcomm.bootstrap.host import is_running
+from tpcomm.bootstrap.processes import is_running
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 # Failures that are about other ranks, and so are as true for the reader as for the writer.

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from tpcomm.bootstrap.group import Group
 from tpcomm.sharding import Parts, split_sizes
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import Transport, Unusable
 from tpcomm.transports.network.arithmetic import accumulator
 from tpcomm.transports.network.gloo import GlooLink
 from tpcomm.transports.network.mpi import MpiLink
@@ -18,6 +19,21 @@ from tpcomm.transports.shm.transport import ShmTransport
 STRIPE_BYTES = 256 << 10  # an all-reduce takes one more rank of each host for each this many
 
 _LINKS = {"gloo": GlooLink, "mpi": MpiLink}
+
+
+def _share_memory(group: Group, local: Group) -> ShmTransport:
+    """Collective over `group`. This host's transport; if any host has none, no host keeps one."""
+    with ExitStack() as unfinished:
+        problem = None
+        try:
+            transport = ShmTransport(local)
+            unfinished.callback(transport.close)
+        except Unusable as error:
+            problem = str(error)
+        if problems := list(filter(None, group.exchange("sharing memory", problem))):
+            raise Unusable(problems[0])
+        unfinished.pop_all()
+    return transport
 
 
 class HierarchicalTransport(NetworkTransport):
@@ -51,7 +67,7 @@ class HierarchicalTransport(NetworkTransport):
         local = group.subgroup(self._near)
         assert local is not None
         try:
-            self._shm = ShmTransport(local)
+            self._shm = _share_memory(group, local)
             try:
                 super().__init__(group, _LINKS[between](group))
             except BaseException:

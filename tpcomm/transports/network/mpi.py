@@ -9,7 +9,7 @@ from typing import Any
 from tpcomm.bootstrap.crash import abort_mpi_at_exit
 from tpcomm.bootstrap.group import Group
 from tpcomm.bootstrap.mpi import world
-from tpcomm.errors import CommError
+from tpcomm.transports.base import Unusable
 from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
 from tpcomm.transports.network.transport import NetworkTransport
 
@@ -136,4 +136,4 @@ def _start_mpi(group: Group) -> Any:
 def _agree(group: Group, problem: str | None) -> None:
     for rank, text in enumerate(group.exchange("MPI start-up", problem)):
         if text is not None:
-            raise CommError(f"the mpi backend cannot start on {group.describe([rank])}: {text}")
+            raise Unusable(f"the mpi backend cannot start on {group.describe([rank])}: {text}")

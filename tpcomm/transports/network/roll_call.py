@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpcomm.bootstrap.group import Group
-from tpcomm.bootstrap.host import is_running
+from tpcomm.bootstrap.processes import is_running
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from tpcomm.transports.calls import Call, Lane, digest, mismatch, title
 from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link

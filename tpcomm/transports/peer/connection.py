@@ -10,15 +10,12 @@ from tpcomm._C import cuda
 from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
+from tpcomm.transports.base import Unusable
 
 T = TypeVar("T")
 
 MAX_RANKS = 8
 _CLOSE_GRACE = 2.0  # seconds for the other ranks to close
-
-
-class Unusable(Exception):
-    """These ranks cannot use the kernels. Every rank raises it at the same step."""
 
 
 def require_kernels() -> None:

@@ -14,9 +14,10 @@ from torch import Tensor
 from tpcomm._C import cuda, nccl
 from tpcomm.bootstrap.group import Group
 from tpcomm.sharding import Parts
+from tpcomm.transports.base import Unusable
 from tpcomm.transports.nccl.transport import NcclTransport
 from tpcomm.transports.peer.check import self_check
-from tpcomm.transports.peer.connection import Connection, Unusable, require_kernels
+from tpcomm.transports.peer.connection import Connection, require_kernels
 
 
 class PeerTransport(NcclTransport):

@@ -12,10 +12,14 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
 from tpcomm.kernels import Weight, linear
 from tpcomm.sharding import Parts
-from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport
+from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport, Unusable
 from tpcomm.transports.shm.workspace import Workspace
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_WHO_MAY_OPEN = (
+    ". Ranks reach it through /proc/PID/fd, so they must run as one user, in processes that are "
+    "dumpable: not setuid, and with no file capabilities"
+)
 
 
 class _Closed:
@@ -36,15 +40,17 @@ def _join(group: Group) -> shm.Team:
         raise ValueError(f"the shm backend takes at most {shm.MAX_RANKS} ranks, not {group.size}")
     names = [group.describe([rank]) for rank in range(group.size)]
     options = (group.rank, names, group.timeout, group.members[group.rank].crowded)
-    team = shm.Team(*options, None) if group.rank == 0 else None
-    ticket = group.exchange("creating shared memory", team and team.ticket())[0]
-    problem = None
-    try:
-        team = team or shm.Team(*options, ticket)
-    except CommError as error:
-        problem = f"{names[group.rank]} {error}"
-    if problems := list(filter(None, group.exchange("opening shared memory", problem))):
-        raise CommError(f"{problems[0]}. Run all ranks as one user, or use backend='gloo'")
+    team, ticket = None, None
+    for stage, takes_part in ("creating", group.rank == 0), ("opening", group.rank != 0):
+        problem = None
+        try:
+            team = shm.Team(*options, ticket) if takes_part else team
+        except CommError as error:
+            problem = f"{names[group.rank]} {error}"
+        replies = group.exchange(f"{stage} shared memory", [team and team.ticket(), problem])
+        if problems := [problem for _, problem in replies if problem]:
+            raise Unusable(problems[0] + (_WHO_MAY_OPEN if "Permission" in problems[0] else ""))
+        ticket = replies[0][0]
     assert team is not None
     return team
 
