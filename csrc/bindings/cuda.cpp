@@ -1,6 +1,7 @@
 #include "bindings/python.h"
 
 #ifdef TPCOMM_CUDA_ARCHS
+#include "cuda/decode.h"
 #include "cuda/peers.h"
 #include "cuda/report.h"
 
@@ -8,17 +9,18 @@ namespace tpcomm {
 namespace {
 
 using namespace py::literals;
+using cuda::DecodeKernels;
 using cuda::Geometry;
 using cuda::Peers;
 using MaybeTensor = std::optional<Tensor>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Calls `method` on torch's current stream. A launch waits when that stream's queue is full.
-template <class Method, class... Arguments>
-auto launch(Peers& peers, Method method, const Arguments&... arguments) {
-  const auto stream = static_cast<cudaStream_t>(current_stream(peers.device()));
+template <class Kernels, class Method, class... Arguments>
+auto launch(Kernels& kernels, Method method, const Arguments&... arguments) {
+  const auto stream = static_cast<cudaStream_t>(current_stream(kernels.device()));
   const py::gil_scoped_release released;
-  return (peers.*method)(arguments..., stream);
+  return (kernels.*method)(arguments..., stream);
 }
 
 void bind_launches(py::class_<Peers>& peers) {
@@ -70,11 +72,42 @@ void bind_peers(py::module_ module) {
   bind_launches(peers);
 }
 
+void bind_decode_kernels(py::module_ module) {
+  using NormArgument = std::pair<Tensor, float>;
+  py::class_<DecodeKernels> kernels(module, "DecodeKernels", py::module_local());
+  kernels.def(
+      py::init([](int device) { return DecodeKernels(device, cuda::size_of_device(device)); }),
+      WithoutGil());
+  kernels.def("scratch_bytes", [](DecodeKernels& self) { return self.scratch_bytes(); });
+  kernels.def("norm_linear", [](DecodeKernels& self, const Tensor& x, const MaybeTensor& scale,
+                                float eps, const Tensor& weight, const MaybeTensor& bias,
+                                bool gated, const MaybeTensor& residual, const Tensor& out) {
+    return launch(self, &DecodeKernels::norm_linear, x, scale, eps, weight, bias, gated, residual,
+                  out);
+  });
+  kernels.def(
+      "cached_attention",
+      [](DecodeKernels& self, const Tensor& qkv, const Tensor& cache, const Tensor& rotary,
+         const Tensor& positions, std::int64_t heads, std::int64_t group, std::int64_t skipped,
+         const std::optional<std::pair<NormArgument, NormArgument>>& given_norms,
+         const Tensor& scratch, const Tensor& arrivals, const Tensor& out) {
+        std::optional<cuda::HeadNorms> norms;
+        if (given_norms) {
+          const auto& [q, k] = *given_norms;
+          norms = {q.first, k.first, q.second, k.second};
+        }
+        return launch(self, &DecodeKernels::cached_attention, qkv, cache, rotary, positions,
+                      QueryHeads{heads, group, skipped}, norms,
+                      cuda::AttentionWorkspace{scratch, arrivals}, out);
+      });
+}
+
 }  // namespace
 
 void bind_cuda(py::module_ module) {
   module.def("archs", [] { return py::str(TPCOMM_CUDA_ARCHS).attr("split")(); });
   bind_peers(module);
+  bind_decode_kernels(module);
 }
 
 }  // namespace tpcomm

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/python.h"
+#include "core/decode_shapes.h"
 #include "core/errors.h"
 #include "cpu/decode.h"
 #include "cpu/matmul.h"
@@ -25,10 +26,6 @@ template <class... Others>
 bool dense_floats(const Tensor& first, const Others&... others) {
   return is_kernel_float(first.dtype) && dense_as(first, first.dtype) &&
          (dense_as(others, first.dtype) && ...);
-}
-
-bool has_shape(const Tensor& tensor, std::initializer_list<int64_t> shape) {
-  return std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim);
 }
 
 void require_threads(int threads) {

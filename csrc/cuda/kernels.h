@@ -1,5 +1,5 @@
-// The kernels, as the host sees them. Dtypes and sizes are in `Link::call`, and all tensors are
-// dense. A kernel is right for any grid, and any block of whole warps, that the ranks share.
+// The peer kernels, as the host sees them. Dtypes and sizes are in `Link::call`, and all tensors
+// are dense. A kernel is right for any grid, and any block of whole warps, that the ranks share.
 #pragma once
 
 #include "cuda/layout.h"
@@ -47,6 +47,8 @@ struct NormOperands {
 
 // A block takes a row at a time. Needs rows * `row_packs` of a slot.
 Kernel<NormOperands> rms_norm_kernel(DType dtype);
+
+inline constexpr DType kKernelFloats[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 
 // `choose(T{})` for the element type of `dtype`, which must pass `is_kernel_float`.
 template <class Choose>

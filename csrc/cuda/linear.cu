@@ -11,11 +11,6 @@ namespace {
 
 constexpr int kFloats = kPerPack<float>;
 
-template <class Tile>
-struct alignas(Pack) WarpTiles {
-  float of[kMaxWarps][Tile::kRows][Tile::kFeatures];
-};
-
 // A slot is laid out as [tile][row][feature].
 template <class Tile>
 __device__ void send_tile(const Collective& collective, const Tile& tile, int index, int rows) {
@@ -95,23 +90,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 }
 
-template <class Tile>
-LinearKernel kernel_of() {
-  return {&linear_all_reduce<Tile>, Tile::kFeatures};
-}
-
-template <class T>
-LinearKernel kernel_for(T, int rows) {
-  using Small = TensorCoreTile<T, 1>;
-  return rows <= Small::kRows ? kernel_of<Small>() : kernel_of<TensorCoreTile<T, 2>>();
-}
-
-LinearKernel kernel_for(float, int) { return kernel_of<Float32Tile>(); }
-
 }  // namespace
 
 LinearKernel linear_kernel(DType dtype, int rows) {
-  return for_float_type(dtype, [rows](auto zero) { return kernel_for(zero, rows); });
+  return for_float_type(dtype, [rows](auto zero) {
+    return for_tile<decltype(zero)>(rows, [](auto tile) {
+      using Tile = decltype(tile);
+      return LinearKernel{&linear_all_reduce<Tile>, Tile::kFeatures};
+    });
+  });
 }
 
 }  // namespace tpcomm::cuda

@@ -76,6 +76,21 @@ __device__ inline Pack load_pack(const T* array, std::int64_t count, std::int64_
   return pack;
 }
 
+// `load_pack`, which with kAligned knows that the array starts on a pack and holds whole packs.
+template <bool kAligned, class T>
+__device__ inline Pack read_pack(const T* array, std::int64_t count, std::int64_t index) {
+  if constexpr (!kAligned) return load_pack(array, count, index);
+  return index * kPerPack<T> < count ? reinterpret_cast<const Pack*>(array)[index] : Pack{};
+}
+
+// `read_pack` for memory that is read once, and that nothing writes during the kernel.
+template <bool kAligned, class T>
+__device__ inline Pack stream_pack(const T* array, std::int64_t count, std::int64_t index) {
+  if constexpr (!kAligned) return load_pack(array, count, index);
+  return index * kPerPack<T> < count ? load_streaming(reinterpret_cast<const Pack*>(array) + index)
+                                     : Pack{};
+}
+
 template <class T>
 __device__ inline void store_pack(T* array, std::int64_t count, std::int64_t index, Pack pack) {
   const std::int64_t first = index * kPerPack<T>;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/grid.h"
 #include "cuda/report.h"
 
 namespace tpcomm::cuda {
@@ -10,31 +11,22 @@ namespace {
 constexpr int kPackBytes = sizeof(Pack);
 constexpr int kMaxSlotBytes = 64 << 20;  // keeps every index in a window within an int
 
-std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
 void require_valid(const Geometry& geometry) {
   const auto [blocks, threads, slot_bytes, one_shot_bytes] = geometry;
   require(blocks >= 1 && blocks <= kMaxBlocks, "blocks must be from 1 to ", kMaxBlocks);
-  require(threads >= kWarpSize && threads <= kMaxThreads && threads % kWarpSize == 0,
-          "threads must be whole warps, and at most ", kMaxThreads);
+  require_whole_warps(threads);
   require(slot_bytes > 0 && slot_bytes <= kMaxSlotBytes && slot_bytes % kPackBytes == 0,
           "slot_bytes must be a multiple of ", kPackBytes, " up to ", kMaxSlotBytes);
   require(one_shot_bytes >= 0 && one_shot_bytes <= slot_bytes, "one_shot_bytes must fit a slot");
 }
 
-// CUDA loads a kernel at its first launch, and may wait for the device to do so: for ever, if a
-// running kernel waits for this one. Asking for its attributes loads it now.
 void load_kernels() {
-  const auto load = [](auto kernel) {
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-          "load tpcomm's kernels (is this GPU in TORCH_CUDA_ARCH_LIST?)");
-  };
-  for (DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
-    load(one_shot_kernel(dtype));
-    load(two_shot_kernel(dtype));
-    load(rms_norm_kernel(dtype));
-    for (int rows = 1; rows <= kMaxLinearRows; ++rows) load(linear_kernel(dtype, rows).kernel);
+  for (DType dtype : kKernelFloats) {
+    load_kernel(one_shot_kernel(dtype));
+    load_kernel(two_shot_kernel(dtype));
+    load_kernel(rms_norm_kernel(dtype));
+    for (int rows = 1; rows <= kMaxLinearRows; ++rows)
+      load_kernel(linear_kernel(dtype, rows).kernel);
   }
 }
 
@@ -60,9 +52,7 @@ std::uint32_t shape_digest(const Tensor& x) {
 
 Geometry default_geometry(int device, int size, int ranks_on_device) {
   require(ranks_on_device >= 1, "ranks_on_device must be positive");
-  int multiprocessors = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
-        "query the GPU (was tpcomm built with a newer nvcc than the driver supports?)");
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device);
   // A block may fill its multiprocessor. A few stay free for kernels that a peer is waiting for.
   constexpr int kSpare = 4;
   const int blocks = std::clamp((multiprocessors - kSpare) / ranks_on_device, 1, kMaxBlocks);
@@ -228,7 +218,6 @@ void Peers::free() {
   windows_->free();
 }
 
-// `pieces` of work go to as few blocks as can do them in the fewest turns.
 template <class Operands>
 void Peers::launch(Kernel<Operands> kernel, const Call& call, std::int64_t pieces,
                    const Operands& operands, cudaStream_t stream) {
@@ -243,10 +232,8 @@ void Peers::launch(Kernel<Operands> kernel, const Call& call, std::int64_t piece
   link.timeout_ns = std::min(timeout_ * 1e9, 1e18);
   for (int peer = 0; peer < size(); ++peer) link.windows[peer] = windows_->of(peer);
 
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(pieces ? divide_up(pieces, divide_up(pieces, geometry_.blocks)) : 1);
-  config.blockDim = dim3(geometry_.threads);
-  config.stream = stream;
+  const cudaLaunchConfig_t config =
+      launch_config(fewest_workers(pieces, geometry_.blocks), geometry_.threads, stream);
   const DeviceScope scope(device_);
   order_.before_launch_on(stream);
   check(cudaLaunchKernelEx(&config, kernel, link, operands), "launch a peer kernel");

@@ -40,6 +40,17 @@ __device__ inline std::uint64_t exchange_relaxed(std::uint64_t* address, std::ui
   return value;
 }
 
+// Counts the caller as one of `parties`, and says whether it is the last, whose arrival sets the
+// counter back to 0. Acquires and releases, among the blocks of this GPU.
+__device__ inline bool arrive_last(std::uint32_t* counter, std::uint32_t parties) {
+  std::uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(parties - 1)
+               : "memory");
+  return before == parties - 1;
+}
+
 // For memory that is read once and that nothing writes during the kernel. It leaves L1 to others.
 __device__ inline Pack load_streaming(const Pack* address) {
   Pack pack;

@@ -15,6 +15,30 @@ inline void check(cudaError_t result, const char* action) {
   throw CommError(concat("CUDA could not ", action, ": ", cudaGetErrorString(result)));
 }
 
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device),
+        "query the GPU (was tpcomm built with a newer nvcc than the driver supports?)");
+  return value;
+}
+
+// CUDA loads a kernel at its first launch, and may wait for the device to do so: for ever, if a
+// running kernel waits for this one. Asking for its attributes loads it now.
+template <class Kernel>
+void load_kernel(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+        "load tpcomm's kernels (is this GPU in TORCH_CUDA_ARCH_LIST?)");
+}
+
+inline cudaLaunchConfig_t launch_config(int blocks, int threads, cudaStream_t stream) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.stream = stream;
+  return config;
+}
+
 // Whether this process has a context on `device`. True if the driver does not say.
 inline bool has_context(int device) {
   using GetState = int (*)(int device, unsigned* flags, int* active);

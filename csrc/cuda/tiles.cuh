@@ -25,17 +25,12 @@ struct TileReader {
   std::int64_t k;
 
   __device__ Pack read_x(int row, std::int64_t index) const {
-    if (row >= rows) return {};
-    if constexpr (!kAligned) return load_pack(x + row * k, k, index);
-    return index * kPerPack<T> < k ? reinterpret_cast<const Pack*>(x + row * k)[index] : Pack{};
+    return row < rows ? read_pack<kAligned>(x + row * k, k, index) : Pack{};
   }
 
   // Features past the last repeat it. Their sums are never used.
   __device__ Pack read_weight(int feature, std::int64_t index) const {
-    const T* row = weight + min(first_feature + feature, n - 1) * k;
-    if constexpr (!kAligned) return load_pack(row, k, index);
-    return index * kPerPack<T> < k ? load_streaming(reinterpret_cast<const Pack*>(row) + index)
-                                   : Pack{};
+    return stream_pack<kAligned>(weight + min(first_feature + feature, n - 1) * k, k, index);
   }
 };
 
@@ -126,25 +121,64 @@ struct Float32Tile {
   }
 };
 
-// Adds this warp's stretches of k to `tile`. The block's warps take turns along k.
-template <class Tile, class T, bool kAligned>
-__device__ inline void accumulate(Tile& tile, const TileReader<T, kAligned>& reader) {
-  constexpr int kLoadsPerStep = Tile::kFeatures / kQuads;
-  constexpr int kSteps = kAligned ? kLoadsInFlight / kLoadsPerStep : 1;
-  constexpr int kStretch = kSteps * kQuad;  // packs
-#pragma unroll 1
-  for (std::int64_t first = threadIdx.x / kWarpSize * kStretch; first * kPerPack<T> < reader.k;
-       first += blockDim.x / kWarpSize * kStretch) {
+// Where each warp of a block stores its tile, for the block to add them up.
+template <class Tile>
+struct alignas(Pack) WarpTiles {
+  float of[kMaxWarps][Tile::kRows][Tile::kFeatures];
+};
+
+// The weights that a warp has in flight at one time: kPacks along k, for each feature of a tile.
+// The block's warps take turns along k.
+template <class Tile, bool kAligned>
+struct Stretch {
+  static constexpr int kLoadsPerStep = Tile::kFeatures / kQuads;
+  static constexpr int kSteps = kAligned ? kLoadsInFlight / kLoadsPerStep : 1;
+  static constexpr int kPacks = kSteps * kQuad;
+
+  // The pack at which this warp's first stretch starts, and the distance to its next.
+  __device__ static int start() { return threadIdx.x / kWarpSize * kPacks; }
+  __device__ static int stride() { return blockDim.x / kWarpSize * kPacks; }
+
+  Pack weights[kSteps][kLoadsPerStep];
+
+  template <class Reader>
+  __device__ void load(const Reader& reader, std::int64_t first) {
     const std::int64_t index = first + lane_in_quad();
-    Pack weights[kSteps][kLoadsPerStep];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int load = 0; load < kLoadsPerStep; ++load) {
-        weights[step][load] = reader.read_weight(load * kQuads + quad(), index + step * kQuad);
+      for (int i = 0; i < kLoadsPerStep; ++i) {
+        weights[step][i] = reader.read_weight(i * kQuads + quad(), index + step * kQuad);
       }
     }
-    tile.add(reader, index, weights);
+  }
+
+  template <class Reader>
+  __device__ void add_to(Tile& tile, const Reader& reader, std::int64_t first) const {
+    tile.add(reader, first + lane_in_quad(), weights);
+  }
+};
+
+// Adds this warp's stretches of k to `tile`.
+template <class Tile, class T, bool kAligned>
+__device__ inline void accumulate(Tile& tile, const TileReader<T, kAligned>& reader) {
+  Stretch<Tile, kAligned> stretch;
+#pragma unroll 1
+  for (std::int64_t first = stretch.start(); first * kPerPack<T> < reader.k;
+       first += stretch.stride()) {
+    stretch.load(reader, first);
+    stretch.add_to(tile, reader, first);
+  }
+}
+
+// `choose(Tile{})` for the tile that takes `rows` rows of T.
+template <class T, class Choose>
+auto for_tile(int rows, Choose choose) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return choose(Float32Tile{});
+  } else {
+    using Small = TensorCoreTile<T, 1>;
+    return rows <= Small::kRows ? choose(Small{}) : choose(TensorCoreTile<T, 2>{});
   }
 }
 

@@ -1,7 +1,9 @@
 // Runs the launcher and the kernels on the shim, with a host thread for each rank.
 // Usage: scenarios NAME RANKS BLOCKS THREADS. Errors that a scenario provokes go to stdout.
+// For the decode kernels there is one rank, and BLOCKS is the number of multiprocessors.
 #include <map>
 
+#include "decode_scenarios.h"
 #include "trial.h"
 
 namespace tpcomm::cuda {
@@ -313,7 +315,11 @@ int main(int count, char** arguments) {
     Job::streams.push_back(shim::new_stream());
     Job::other_streams.push_back(shim::new_stream());
   }
-  scenarios.at(arguments[1])();
+  if (scenarios.count(arguments[1])) {
+    scenarios.at(arguments[1])();
+  } else {
+    decode::scenarios.at(arguments[1])(DecodeKernels(0, {blocks, threads}));
+  }
   std::fflush(stdout);
   std::_Exit(0);  // joining thousands of threads would take longer than most scenarios
 }

@@ -1,34 +1,13 @@
-"""The kernels and their launcher on host threads. scenarios.cpp checks the values."""
+"""The peer kernels and their launcher on host threads. scenarios.cpp checks the values."""
 
-import functools
-import os
 import re
-import subprocess
 
 import pytest
 
-from tests.compiler import ROOT
-from tests.cuda_on_cpu import build
+from tests.cuda_on_cpu import test_decode_kernels
+from tests.cuda_on_cpu.runs import RACE, ordering_sites, run
 
-RACE = "ThreadSanitizer: data race"
-
-
-@functools.cache
-def fixed_addresses():
-    """The sanitizers of g++ 12 crash where Linux randomises addresses with 32 bits."""
-    command = ["setarch", "--addr-no-randomize"]
-    return command if subprocess.run([*command, "true"]).returncode == 0 else []
-
-
-def run(sanitizer, scenario, ranks, blocks=2, threads=32, mutant=None):
-    env = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
-    if mutant:
-        env |= {"SHIM_MUTANT": mutant, "TSAN_OPTIONS": "halt_on_error=1 symbolize=0"}
-    program = [*fixed_addresses(), build.scenarios(sanitizer)]
-    command = [*program, scenario, *map(str, (ranks, blocks, threads))]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
-    assert mutant or result.returncode == 0, result.stderr
-    return result
+pytestmark = pytest.mark.slow
 
 
 def failures(result):
@@ -98,19 +77,16 @@ def test_different_calls_fail_on_every_rank_whatever_their_kernels_and_grids():
     ]
 
 
-def ordering_sites():
-    """Each barrier, release, acquire and stream wait in csrc/cuda, and a scenario that needs it."""
-    primitive = re.compile(r"__syncthreads|store_release\(|load_acquire\(|cudaStreamWaitEvent\(")
-    for path in sorted((ROOT / "csrc/cuda").iterdir()):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            code = line.split("//")[0]
-            if path.name != "ptx.cuh" and primitive.search(code):
-                special = {"reported": "mismatch", "cudaStreamWaitEvent": "two_streams"}
-                scenario = next((special[word] for word in special if word in code), "kernels")
-                yield f"{path.name}:{number}", scenario
+def scenario_that_needs(code):
+    special = {"reported": "mismatch", "cudaStreamWaitEvent": "two_streams"}
+    return next((special[word] for word in special if word in code), "kernels")
 
 
-SITES = list(ordering_sites())
+SITES = [
+    (site, scenario_that_needs(code))
+    for site, code in ordering_sites()
+    if site.split(":")[0] not in test_decode_kernels.ORDERINGS
+]
 
 
 def test_the_mutants_scenarios_pass_unmutated():

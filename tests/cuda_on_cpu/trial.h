@@ -1,66 +1,10 @@
-// One call on random operands, and the check of its results against fp64.
+// One call of a peer kernel on random operands, and the check of its results against fp64.
 #pragma once
 
-#include <cstring>
-#include <random>
-
-#include "cuda/pack.cuh"
 #include "cuda/peers.h"
+#include "matrix.h"
 
 namespace tpcomm::cuda {
-
-using Random = std::minstd_rand;
-
-template <class... Parts>
-void expect(bool condition, const Parts&... parts) {
-  if (condition) return;
-  std::fprintf(stderr, "FAILED: %s\n", concat(parts...).c_str());
-  std::_Exit(1);
-}
-
-// A matrix that ends where its allocation does, and starts `offset` elements after it.
-class Matrix {
- public:
-  Matrix(DType dtype, std::int64_t rows, std::int64_t columns, int offset)
-      : dtype_(dtype),
-        shape_{rows, columns},
-        strides_{columns, 1},
-        start_(offset * size_of(dtype)),
-        bytes_(start_ + rows * columns * size_of(dtype), kUnwritten) {}
-
-  Tensor tensor() { return {bytes_.data() + start_, dtype_, 0, 2, shape_, strides_}; }
-  std::int64_t columns() const { return shape_[1]; }
-  std::int64_t numel() const { return shape_[0] * shape_[1]; }
-
-  double operator[](std::int64_t i) const {
-    return for_float_type(dtype_, [&](auto value) {
-      std::memcpy(&value, &bytes_[start_ + i * sizeof value], sizeof value);
-      return widen(value);
-    });
-  }
-
-  void fill(Random& random) {
-    for (std::int64_t i = 0; i < numel(); ++i) {
-      for_float_type(dtype_, [&](auto value) {
-        narrow(std::ldexp(random() / 1e9f - 1, random() % 4), value);
-        std::memcpy(&bytes_[start_ + i * sizeof value], &value, sizeof value);
-      });
-    }
-  }
-
-  bool start_is_untouched() const {
-    return std::all_of(bytes_.begin(), bytes_.begin() + start_,
-                       [](std::uint8_t byte) { return byte == kUnwritten; });
-  }
-
- private:
-  static constexpr std::uint8_t kUnwritten = 0x71;  // large and finite in every float type
-
-  DType dtype_;
-  std::int64_t shape_[2], strides_[2];
-  std::size_t start_;
-  std::vector<std::uint8_t> bytes_;
-};
 
 struct Spec {
   Operation operation;
@@ -153,23 +97,9 @@ class Trial {
     Matrix x, weight, bias, residual, out, new_residual;
   };
 
-  // An fp64 sum, and the size of its terms, which bounds what summing them in fp32 may lose.
-  struct Sum {
-    double value = 0, magnitude = 0;
-    void add(double term) { value += term, magnitude += std::abs(term); }
-  };
-
   Matrix& result(int rank) {
     const bool in_place = spec_.operation == Operation::kAllReduce && spec_.variant;
     return in_place ? operands_[rank].x : operands_[rank].out;
-  }
-
-  // Allows one rounding to the dtype.
-  void expect_near(Matrix& actual, int i, const Sum& exact) const {
-    const int bits = spec_.dtype == DType::kBFloat16 ? 8 : spec_.dtype == DType::kFloat16 ? 11 : 24;
-    const double allowed = std::ldexp(std::abs(exact.value), -bits) + 2e-6 * exact.magnitude + 6e-8;
-    expect(std::abs(actual[i] - exact.value) <= allowed, "operation ", int(spec_.operation), ", ",
-           actual.tensor(), " at ", i, ": ", actual[i], " for ", exact.value);
   }
 
   void check_all_reduce(int rank) {

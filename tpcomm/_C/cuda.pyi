@@ -4,7 +4,8 @@ from torch import Tensor
 
 def archs() -> list[str]: ...
 
-# The classes exist only where `archs()` is not empty. csrc/cuda/peers.h describes them.
+# The classes exist only where `archs()` is not empty.
+# csrc/cuda/peers.h and decode.h describe them.
 
 class Geometry:
     blocks: int
@@ -46,3 +47,32 @@ class Peers:
     def abort(self) -> None: ...
     def disconnect(self) -> bool: ...
     def free(self) -> None: ...
+
+class DecodeKernels:
+    def __init__(self, device: int) -> None: ...
+    def scratch_bytes(self) -> int: ...
+    def norm_linear(
+        self,
+        x: Tensor,
+        scale: Tensor | None,
+        eps: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> bool: ...
+    def cached_attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rotary: Tensor,
+        positions: Tensor,
+        heads: int,
+        group: int,
+        skipped: int,
+        norms: tuple[tuple[Tensor, float], tuple[Tensor, float]] | None,
+        scratch: Tensor,
+        arrivals: Tensor,
+        out: Tensor,
+    ) -> bool: ...

@@ -17,8 +17,8 @@ enum cudaError_t {
   cudaErrorStreamCaptureImplicit,
 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerBlock };
 enum {
-  cudaDevAttrMultiProcessorCount,
   cudaEnableDefault,
   cudaEventDisableTiming,
   cudaHostAllocMapped,

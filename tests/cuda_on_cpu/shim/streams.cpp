@@ -126,9 +126,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* multiprocessors, int, int) {
+cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int) {
   if (std::getenv("SHIM_OLD_DRIVER")) return cudaErrorInsufficientDriver;
-  *multiprocessors = 6;
+  *value = attribute == cudaDevAttrMultiProcessorCount ? 6 : 32;  // each thread is a host's
   return cudaSuccess;
 }
 

@@ -22,6 +22,7 @@
 
 namespace tpcomm::cuda {
 
+using std::max;
 using std::min;
 
 inline float __uint_as_float(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -63,6 +64,14 @@ inline std::uint64_t load_acquire(const std::uint64_t* address, shim::Site site 
 
 inline std::uint64_t exchange_relaxed(std::uint64_t* address, std::uint64_t value) {
   return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
+}
+
+inline bool arrive_last(std::uint32_t* counter, std::uint32_t parties, shim::Site site = {}) {
+  const std::uint32_t before = shim::is_mutant(site)
+                                   ? __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+                                   : __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL);
+  if (before == parties - 1) __atomic_store_n(counter, 0, __ATOMIC_RELAXED);
+  return before == parties - 1;
 }
 
 inline Pack load_streaming(const Pack* address) { return *address; }
