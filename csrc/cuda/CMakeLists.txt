@@ -15,7 +15,13 @@ target_compile_definitions(tpcomm_cuda INTERFACE TPCOMM_CUDA_ARCHS="${names}")
 # With TPCOMM_WERROR, CMake adds `-Werror all-warnings`, which covers ptxas.
 set(flags -Xcompiler=-Wall,-Wextra -Xptxas=-warn-spills,-warn-lmem-usage)
 foreach(arch IN LISTS TPCOMM_CUDA_ARCHS)
-  string(REGEX REPLACE "^sm" "compute" virtual ${arch})
+  # The kernels use no instruction newer than 8.0, so all chips' code is assembled from one PTX,
+  # and nvcc's front end runs once. A name such as sm_90a can only come from its own PTX.
+  if(arch MATCHES "^sm_[0-9]+$")
+    set(virtual compute_80)
+  else()
+    string(REGEX REPLACE "^sm" "compute" virtual ${arch})
+  endif()
   list(APPEND flags -gencode=arch=${virtual},code=${arch})
 endforeach()
 target_compile_options(tpcomm_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

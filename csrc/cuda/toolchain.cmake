@@ -1,13 +1,19 @@
 # Decides whether the CUDA kernels are built, and for which chips. Nothing is cached, so a change of
 # TPCOMM_CUDA or TORCH_CUDA_ARCH_LIST takes effect at the next configure.
 #
-# Sets TPCOMM_CUDA_ARCHS to a list such as sm_80;sm_90;compute_90, which is empty for no kernels.
+# Sets TPCOMM_CUDA_ARCHS to a list such as sm_80;compute_80;sm_90, which is empty for no kernels.
 
-# Reads torch's syntax: "8.0 9.0a+PTX", "8.6;8.9" or "Ampere;Hopper".
-function(tpcomm_requested_archs result)
+# Reads torch's syntax: "8.0 9.0a+PTX", "8.6;8.9" or "Ampere;Hopper". `known` is the output of
+# nvcc --list-gpu-code, and limits the default only: a chip that was asked for must compile.
+function(tpcomm_requested_archs known result)
   string(STRIP "$ENV{TORCH_CUDA_ARCH_LIST}" requested)
   if(requested STREQUAL "")
-    set(requested "8.0;9.0+PTX")
+    set(requested "8.0+PTX 9.0")
+    foreach(major 10 12)
+      if(known MATCHES "sm_${major}0")
+        string(APPEND requested " ${major}.0")
+      endif()
+    endforeach()
   endif()
   foreach(family "Volta=7.0" "Turing=7.5" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX"
                  "Blackwell=10.0 12.0+PTX")
@@ -45,7 +51,8 @@ function(tpcomm_find_nvcc obstacle)
   list(TRANSFORM host PREPEND -ccbin=)
   execute_process(COMMAND ${nvcc} ${host} -std=c++17 -arch=sm_90 -E -x cu /dev/null
                   RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE complaint)
-  tpcomm_requested_archs(archs)
+  execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  tpcomm_requested_archs("${known}" archs)
   if(failed)
     set(${obstacle} "${nvcc} does not work here: ${complaint}" PARENT_SCOPE)
   elseif(NOT archs)

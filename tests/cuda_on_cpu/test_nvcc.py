@@ -17,15 +17,17 @@ import pytest
 from tests.compiler import ROOT
 from tpcomm import _C
 
-ARCHS = ["sm_80", "sm_90", "compute_90"]
+pytestmark = pytest.mark.slow
+
+ARCHS = ["sm_80", "compute_80", "sm_90", "sm_100", "sm_120"]  # from nvcc 12.8 on
 
 FAULTS = {
     "declared but never referenced": "__global__ void kernel() { int unused; }",
     "Registers are spilled": """
-        __global__ void __launch_bounds__(1024, 2) kernel(volatile float* x) {
-          float held[64];
-          for (int i = 0; i < 64; ++i) held[i] = x[i];
-          for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+        __global__ void __launch_bounds__(1024) kernel(volatile float* x) {
+          float held[96];
+          for (int i = 0; i < 96; ++i) held[i] = x[i];
+          for (int i = 0; i < 96; ++i) x[i] = held[95 - i];
         }""",
 }
 
@@ -51,7 +53,7 @@ def test_a_warning_or_a_spill_stops_the_build(tmp_path):
     kernels = [entry for entry in entries if entry["file"].endswith(".cu")]
     assert len(kernels) == len(list((ROOT / "csrc/cuda").glob("*.cu")))
     [flags] = {entry["command"].split(" -c ")[0] for entry in kernels}
-    assert re.findall(r",code=(\w+)", flags) == ARCHS
+    assert re.findall(r"arch=compute_80,code=(\w+)", flags) == ARCHS
 
     for complaint, source in FAULTS.items():
         (path := tmp_path / "faulty.cu").write_text(source)
@@ -78,7 +80,7 @@ def test_without_nvcc_the_kernels_are_left_out_unless_they_were_asked_for(tmp_pa
 @pytest.mark.parametrize(
     ("requested", "expected"),
     [
-        ("", "<sm_80;sm_90;compute_90>"),
+        ("", "<sm_80;compute_80;sm_90;sm_100>"),
         ("7.5 8.6 12.0+PTX", "<sm_86;sm_120;compute_120>"),
         ("9.0a;8.0;8.0", "<sm_90a;sm_80>"),
         ("Turing;Hopper", "<sm_90;compute_90>"),
@@ -91,7 +93,7 @@ def test_torch_cuda_arch_list(tmp_path, requested, expected):
     script.write_text(
         "cmake_minimum_required(VERSION 3.24)\n"
         f'include("{ROOT}/csrc/cuda/toolchain.cmake")\n'
-        "tpcomm_requested_archs(archs)\n"
+        'tpcomm_requested_archs("sm_80\\nsm_90\\nsm_100" archs)\n'  # an nvcc without sm_120
         'message("<${archs}>")\n'
     )
     result = run("cmake", "-P", script, TPCOMM_CUDA="0", TORCH_CUDA_ARCH_LIST=requested)
@@ -111,4 +113,4 @@ def test_ci_has_built_the_kernels():
     if _C.cuda.archs() != ARCHS:
         pytest.skip("the extension was built without nvcc, or for other chips")
     image = Path(_C.__file__).read_bytes()
-    assert set(re.findall(rb"-arch (sm_\d+)", image)) == {b"sm_80", b"sm_90"}
+    assert set(re.findall(rb"-arch (sm_\d+)", image)) == {b"sm_80", b"sm_90", b"sm_100", b"sm_120"}
