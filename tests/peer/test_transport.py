@@ -261,7 +261,7 @@ def test_several_hosts_use_nccl_and_one_host_of_them_the_kernels():
     def body(comm):
         group = comm.group.subgroup(range(comm.size))
         places = zip(group.members, "aab", strict=True)
-        group.members = tuple(dataclasses.replace(each, kernel=host) for each, host in places)
+        group.members = tuple(dataclasses.replace(each, boot_id=host) for each, host in places)
         transport = PeerTransport(group, CPU)
         hosts = tpcomm.Communicator(CPU, transport, transport)
         with hosts, hosts.split(comm.rank // 2) as local:
