@@ -1,4 +1,5 @@
 #include <cstring>
+#include <map>
 
 #include "bindings/python.h"
 #include "core/errors.h"
@@ -22,14 +23,33 @@ auto on_current_stream(Comm& comm, const Body& body) {
 
 std::unique_ptr<Comm> make_comm(const nccl::Library& library, const nccl::Driver& driver,
                                 const std::string& id_bytes, int rank, int size,
-                                std::optional<int> device, bool synchronous, double timeout) {
+                                std::optional<int> device, bool synchronous, double timeout,
+                                std::optional<int> max_ctas) {
   nccl::UniqueId id;
   require(id_bytes.size() == sizeof id, "an NCCL id has ", sizeof id, " bytes");
   require(device.value_or(0) >= 0, "a CUDA device's index cannot be negative");
   std::memcpy(&id, id_bytes.data(), sizeof id);
   const py::gil_scoped_release unlocked;
-  const Comm::Options options{device.value_or(kCpu), synchronous, timeout, check_python_signals};
+  const Comm::Options options{device.value_or(kCpu), synchronous, timeout, check_python_signals,
+                              max_ctas};
   return std::make_unique<Comm>(library, driver, id, rank, size, options);
+}
+
+using Operands = std::tuple<Tensor, Tensor, std::optional<Tensor>>;
+
+void coalesced(Comm& comm, std::string_view kind, const std::vector<Operands>& operands,
+               std::string_view op, int root) {
+  static const std::map<std::string_view, Comm::Route> routes = {
+      {"all_reduce", Comm::Route::kAllReduce},
+      {"reduce", Comm::Route::kReduce},
+      {"reduce_scatter", Comm::Route::kReduceScatter},
+      {"all_gather", Comm::Route::kAllGather}};
+  require(routes.count(kind), kind, " cannot be coalesced");
+  std::vector<Comm::Operands> calls;
+  for (const auto& [src, dst, scale] : operands) calls.push_back({src, dst, scale});
+  on_current_stream(comm, [&](Stream s) {
+    comm.coalesced(routes.at(kind), calls, parse_reduce_op(op), root, s);
+  });
 }
 
 void bind_calls(py::class_<Comm>& type) {
@@ -57,6 +77,7 @@ void bind_calls(py::class_<Comm>& type) {
   type.def("recv", [](Comm& comm, const Tensor& x, int peer) {
     on_current_stream(comm, [&](Stream s) { comm.recv(x, peer, s); });
   });
+  type.def("coalesced", &coalesced);
   type.def("split", [](Comm& comm, const std::vector<int>& ranks) {
     return on_current_stream(comm, [&](Stream s) { return comm.split(ranks, s); });
   });
@@ -78,13 +99,15 @@ void bind_watchdog(py::class_<Comm>& type) {
   type.def("longest_wait", [](Comm& comm) -> py::object {
     const std::optional<nccl::Call> call = comm.watchdog().longest_wait();
     if (!call) return py::none();
-    const std::chrono::duration<double> waited = Clock::now() - call->since;
-    return py::make_tuple(call->number, call->name, waited.count());
+    return py::make_tuple(call->number, call->name, call->waited());
   });
   type.def("release", [](Comm& comm) { return comm.watchdog().release(); });
   type.def(
       "wait_until_released",
-      [](Comm& comm, double grace) { comm.watchdog().wait_until_released(grace); }, unlocked);
+      [](Comm& comm, double grace, bool on_network) {
+        comm.watchdog().wait_until_released(grace, on_network);
+      },
+      unlocked);
 }
 
 }  // namespace
@@ -97,7 +120,13 @@ void bind_nccl(py::module_ module) {
         const nccl::UniqueId id = library.unique_id();
         return py::bytes(id.bytes, sizeof id.bytes);
       });
-  py::class_<nccl::Driver>(module, "Driver").def(py::init<const std::string&>());
+  py::class_<nccl::Driver>(module, "Driver")
+      .def(py::init<const std::string&>())
+      .def("new_stream", [](const nccl::Driver& driver, int device) {
+        require(device >= 0, "a CUDA device's index cannot be negative");
+        const py::gil_scoped_release unlocked;
+        return reinterpret_cast<std::uintptr_t>(nccl::Device(driver, device, false).new_stream());
+      });
 
   py::class_<Comm> type(module, "Comm");
   type.def(py::init(&make_comm));

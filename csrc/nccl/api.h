@@ -19,6 +19,7 @@ enum class Result : int {
   kInProgress,
 };
 enum class Op : int { kSum, kProd, kMax, kMin, kAvg };
+enum class Residence : int { kHost = 1 };  // of a pre-multiplied sum's scalar
 enum class Type : int {
   kInt8,
   kUInt8,
@@ -61,6 +62,7 @@ enum class CuResult : int { kSuccess = 0, kNotReady = 600 };
 enum class CaptureStatus : int { kNone = 0, kActive = 1 };
 enum class CaptureMode : int { kRelaxed = 2 };
 inline constexpr unsigned kEventWithoutTiming = 2;
+inline constexpr unsigned kStreamNonBlocking = 1;
 
 // clang-format off
 #define TPCOMM_NCCL_FUNCTIONS(X)                                                                 \
@@ -72,7 +74,10 @@ inline constexpr unsigned kEventWithoutTiming = 2;
   X(ncclCommSplit,          Result, Handle, int, int, Handle*, Config*)                          \
   X(ncclCommGetAsyncError,  Result, Handle, Result*)                                             \
   X(ncclCommAbort,          Result, Handle)                                                      \
+  X(ncclCommFinalize,       Result, Handle)                                                      \
   X(ncclCommDestroy,        Result, Handle)                                                      \
+  X(ncclRedOpCreatePreMulSum, Result, Op*, void*, Type, Residence, Handle)                       \
+  X(ncclRedOpDestroy,       Result, Op, Handle)                                                  \
   X(ncclGroupStart,         Result)                                                              \
   X(ncclGroupEnd,           Result)                                                              \
   X(ncclAllReduce,          Result, const void*, void*, size_t, Type, Op, Handle, Stream)        \
@@ -90,6 +95,8 @@ inline constexpr unsigned kEventWithoutTiming = 2;
   X(cuDevicePrimaryCtxRetain,          CuResult, Context*, int)           \
   X(cuCtxGetCurrent,                   CuResult, Context*)                \
   X(cuCtxSetCurrent,                   CuResult, Context)                 \
+  X(cuCtxSynchronize,                  CuResult)                          \
+  X(cuStreamCreateWithPriority,        CuResult, Stream*, unsigned, int)  \
   X(cuThreadExchangeStreamCaptureMode, CuResult, CaptureMode*)            \
   X(cuStreamIsCapturing,               CuResult, Stream, CaptureStatus*)  \
   X(cuEventCreate,                     CuResult, Event*, unsigned)        \

@@ -1,6 +1,7 @@
 #include "nccl/comm.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/errors.h"
 
@@ -35,16 +36,16 @@ Type reducible_type(DType dtype) {
   }
 }
 
-Op nccl_op(ReduceOp op, DType dtype) {
+// On one rank, NCCL up to 2.29.3 leaves the last elements of a scaled sum unwritten, and a
+// floating-point average is such a sum.
+Op nccl_op(ReduceOp op, DType dtype, int ranks) {
   require_reducible(dtype, op);
   if (op == ReduceOp::kMin) return Op::kMin;
   if (op == ReduceOp::kMax) return Op::kMax;
-  if (op == ReduceOp::kAvg) return Op::kAvg;
+  if (op == ReduceOp::kAvg) return ranks == 1 ? Op::kSum : Op::kAvg;
   if (op == ReduceOp::kProd) return Op::kProd;
   return dtype == DType::kBool ? Op::kMax : Op::kSum;  // a sum of bytes would leave 0 and 1
 }
-
-int magnitude(std::size_t bytes) { return bytes ? 64 - __builtin_clzll(bytes) : 0; }
 
 bool all_equal(const Counts& counts) {
   return std::equal(counts.begin() + 1, counts.end(), counts.begin());
@@ -73,10 +74,59 @@ Result grouped(const Library& nccl, const Body& body) {
   return result != Result::kSuccess ? result : closed;
 }
 
-Watchdog::Create joining(const Library& library, const UniqueId& id, int rank, int size) {
+// One collective of a coalesced call. It owns all but the tensors' memory.
+struct Step {
+  const void* src;
+  void* dst;
+  std::size_t count;  // as NCCL counts: of one rank's part, where there are parts
+  Type type = Type::kUInt8;
+  Op op = Op::kSum;
+  std::optional<std::uint64_t> scale = std::nullopt;  // its first bytes hold a value of `type`
+};
+
+Result enqueue(const Library& nccl, Comm::Route route, Step step, int root, Handle handle,
+               Stream stream) {
+  auto& [src, dst, count, type, op, scale] = step;
+  if (route == Comm::Route::kAllGather) {
+    return nccl.ncclAllGather(src, dst, count, type, handle, stream);
+  }
+  if (scale) {
+    const Result made = nccl.ncclRedOpCreatePreMulSum(&op, &*scale, type, Residence::kHost, handle);
+    if (made != Result::kSuccess) return made;
+  }
+  Result result;
+  if (route == Comm::Route::kAllReduce) {
+    result = nccl.ncclAllReduce(src, dst, count, type, op, handle, stream);
+  } else if (route == Comm::Route::kReduceScatter) {
+    result = nccl.ncclReduceScatter(src, dst, count, type, op, handle, stream);
+  } else {
+    result = nccl.ncclReduce(src, dst, count, type, op, root, handle, stream);
+  }
+  if (scale) nccl.ncclRedOpDestroy(op, handle);  // the call has copied it
+  return result;
+}
+
+const char* name_of_coalesced(Comm::Route route) {
+  switch (route) {
+    case Comm::Route::kAllReduce:
+      return "all_reduce";
+    case Comm::Route::kReduceScatter:
+      return "reduce_scatter";
+    case Comm::Route::kReduce:
+      return "reduce";
+    case Comm::Route::kAllGather:
+      return "all_gather";
+    default:
+      refuse("only reductions and all-gathers can be coalesced");
+  }
+}
+
+Watchdog::Create joining(const Library& library, const UniqueId& id, int rank, int size,
+                         std::optional<int> max_ctas) {
   require(0 <= rank && rank < size, "rank ", rank, " is not one of ", size, " ranks");
   return [=](Handle* handle) {
     Config config;
+    if (max_ctas) config.max_ctas = *max_ctas;
     return library.ncclCommInitRankConfig(handle, size, id, rank, &config);
   };
 }
@@ -86,7 +136,7 @@ Watchdog::Create joining(const Library& library, const UniqueId& id, int rank, i
 Comm::Comm(const Library& library, const Driver& driver, const UniqueId& id, int rank, int size,
            const Options& options)
     : Comm(library, Device(driver, options.device, options.synchronous), rank, size, options,
-           joining(library, id, rank, size)) {}
+           joining(library, id, rank, size, options.max_ctas)) {}
 
 Comm::Comm(const Library& library, const Device& device, int rank, int size, const Options& options,
            Watchdog::Create create)
@@ -124,8 +174,9 @@ void Comm::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream 
   const std::size_t count = src.numel(), bytes = src.nbytes();
   require(dst.numel() == src.numel(), "cannot reduce ", src, " into ", dst);
   const Type type = reducible_type(src.dtype);
-  const Op reduction = nccl_op(op, src.dtype);
-  watchdog_->launch("all_reduce", bytes, stream, first_use(Route::kAllReduce, magnitude(bytes)),
+  const Op reduction = nccl_op(op, src.dtype, size_);
+  watchdog_->launch("all_reduce", bytes, stream,
+                    first_use_.note(Signature(Route::kAllReduce, type, reduction), bytes),
                     [=, from = src.data, to = dst.data, &nccl = watchdog_->library](Handle handle) {
                       return nccl.ncclAllReduce(from, to, count, type, reduction, handle, stream);
                     });
@@ -137,12 +188,13 @@ void Comm::reduce_scatter(const Tensor& src, const Tensor& dst, const Counts& co
   require_counts(counts, src);
   require(dst.numel() == counts[rank_], "dst is ", dst, ", not ", counts[rank_], " elements");
   const Type type = reducible_type(src.dtype);
-  const Op reduction = nccl_op(op, src.dtype);
+  const Op reduction = nccl_op(op, src.dtype, size_);
   const std::size_t item = size_of(src.dtype), total = src.nbytes();
   const bool even = all_equal(counts);
   watchdog_->launch(
       "reduce_scatter", total, stream,
-      first_use(even ? Route::kReduceScatter : Route::kReduce, magnitude(total)),
+      first_use_.note(Signature(even ? Route::kReduceScatter : Route::kReduce, type, reduction),
+                      total),
       [=, from = src.bytes(), to = dst.data, &nccl = watchdog_->library](Handle handle) {
         if (even) {
           return nccl.ncclReduceScatter(from, to, counts[0], type, reduction, handle, stream);
@@ -164,7 +216,7 @@ void Comm::all_gather(const Tensor& src, const Tensor& dst, const Counts& counts
   const bool even = all_equal(counts);
   watchdog_->launch(
       "all_gather", total, stream,
-      first_use(even ? Route::kAllGather : Route::kBroadcast, magnitude(total)),
+      first_use_.note(Signature(even ? Route::kAllGather : Route::kBroadcast), total),
       [=, me = rank_, from = src.data, to = dst.bytes(),
        &nccl = watchdog_->library](Handle handle) {
         if (even) {
@@ -183,11 +235,11 @@ void Comm::broadcast(const Tensor& x, int root, Stream stream) {
   require_dense(x, "x", device());
   require_rank(root, "root");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch("broadcast", bytes, stream, first_use(Route::kBroadcast, magnitude(bytes)),
-                    [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
-                      return nccl.ncclBroadcast(data, data, bytes, Type::kUInt8, root, handle,
-                                                stream);
-                    });
+  watchdog_->launch(
+      "broadcast", bytes, stream, first_use_.note(Signature(Route::kBroadcast), bytes),
+      [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
+        return nccl.ncclBroadcast(data, data, bytes, Type::kUInt8, root, handle, stream);
+      });
 }
 
 void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_counts,
@@ -199,8 +251,8 @@ void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_c
           send_counts[rank_], " elements, but expects ", recv_counts[rank_]);
   bool connects = false;
   for (int peer = 0; peer < size_; ++peer) {
-    if (send_counts[peer]) connects |= first_use(Route::kSend, peer);
-    if (recv_counts[peer]) connects |= first_use(Route::kRecv, peer);
+    if (send_counts[peer]) connects |= first_use_.note(Signature(Route::kSend, peer));
+    if (recv_counts[peer]) connects |= first_use_.note(Signature(Route::kRecv, peer));
   }
   const std::size_t item = size_of(src.dtype);
   watchdog_->launch(
@@ -224,7 +276,7 @@ void Comm::send(const Tensor& x, int peer, Stream stream) {
   require_rank(peer, "peer");
   require(peer != rank_, "rank ", rank_, " cannot send to itself");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch("send", bytes, stream, bytes && first_use(Route::kSend, peer),
+  watchdog_->launch("send", bytes, stream, bytes && first_use_.note(Signature(Route::kSend, peer)),
                     [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
                       if (bytes == 0) return Result::kSuccess;
                       return nccl.ncclSend(data, bytes, Type::kUInt8, peer, handle, stream);
@@ -236,10 +288,51 @@ void Comm::recv(const Tensor& x, int peer, Stream stream) {
   require_rank(peer, "peer");
   require(peer != rank_, "rank ", rank_, " cannot receive from itself");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch("recv", bytes, stream, bytes && first_use(Route::kRecv, peer),
+  watchdog_->launch("recv", bytes, stream, bytes && first_use_.note(Signature(Route::kRecv, peer)),
                     [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
                       if (bytes == 0) return Result::kSuccess;
                       return nccl.ncclRecv(data, bytes, Type::kUInt8, peer, handle, stream);
+                    });
+}
+
+void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp op, int root,
+                     Stream stream) {
+  const char* name = name_of_coalesced(route);
+  require_rank(root, "root");
+  std::vector<Step> steps;
+  Signature signature(route, calls.size());
+  std::size_t total = 0;
+  for (const auto& [src, dst, scale] : calls) {
+    require_pair(src, dst);
+    const int src_parts = route == Route::kReduceScatter ? size_ : 1;
+    const int dst_parts = route == Route::kAllGather ? size_ : 1;
+    require(src.numel() * dst_parts == dst.numel() * src_parts, name, " cannot turn ", src,
+            " into ", dst);
+    Step step{src.data, dst.data, src.nbytes()};
+    if (route != Route::kAllGather) {
+      step.count = dst.numel();
+      step.type = reducible_type(src.dtype);
+      step.op = nccl_op(op, src.dtype, size_);
+    }
+    if (scale) {
+      require(route != Route::kAllGather && op == ReduceOp::kSum && size_ > 1,
+              "only a sum over several ranks can be scaled");  // see nccl_op
+      require_like(*scale, "scale", src.dtype, 1);
+      std::memcpy(&step.scale.emplace(), scale->data, scale->nbytes());
+    }
+    signature.add(step.type, step.op, scale.has_value(), magnitude(dst.nbytes()));
+    total += std::max(src.nbytes(), dst.nbytes());
+    steps.push_back(step);
+  }
+  watchdog_->launch(name, total, stream, first_use_.note(signature, total),
+                    [=, &nccl = watchdog_->library](Handle handle) {
+                      return grouped(nccl, [&] {
+                        for (const Step& step : steps) {
+                          const Result result = enqueue(nccl, route, step, root, handle, stream);
+                          if (result != Result::kSuccess) return result;
+                        }
+                        return Result::kSuccess;
+                      });
                     });
 }
 
@@ -262,13 +355,6 @@ void Comm::require_counts(const Counts& counts, const Tensor& whole) const {
     left -= count;
   }
   require(left == 0, "the counts do not fill ", whole);
-}
-
-// NCCL connects an algorithm or a peer on first use, and blocks the host until the other ranks do
-// too. The algorithm follows from the size, so the first call of each magnitude may block.
-bool Comm::first_use(Route route, int variant) {
-  const std::lock_guard lock(used_mutex_);
-  return used_.insert(static_cast<std::int64_t>(route) << 32 | variant).second;
 }
 
 }  // namespace tpcomm::nccl

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <memory>
-#include <unordered_set>
+#include <optional>
 #include <vector>
 
 #include "core/tensor.h"
+#include "nccl/first_use.h"
 #include "nccl/watchdog.h"
 
 namespace tpcomm::nccl {
@@ -19,6 +20,15 @@ class Comm {
     bool synchronous;
     double timeout;
     InterruptCheck interrupt;
+    std::optional<int> max_ctas = std::nullopt;  // how many SMs a kernel may hold
+  };
+
+  enum class Route { kAllReduce, kReduceScatter, kReduce, kAllGather, kBroadcast, kSend, kRecv };
+
+  // One collective of several that share a launch. Parts are equal on all ranks.
+  struct Operands {
+    Tensor src, dst;
+    std::optional<Tensor> scale;  // of a sum's terms: one element of src's dtype, on the CPU
   };
 
   // Returns at once: see Watchdog::wait_until_started.
@@ -41,25 +51,26 @@ class Comm {
   void send(const Tensor& x, int peer, Stream stream);
   void recv(const Tensor& x, int peer, Stream stream);
 
+  // Collectives of one of the first four routes, in one kernel. They must be independent: NCCL
+  // reorders them. kReduce writes only on `root`.
+  void coalesced(Route route, const std::vector<Operands>& calls, ReduceOp op, int root,
+                 Stream stream);
+
   int device() const { return options_.device; }
   Watchdog& watchdog() { return *watchdog_; }
 
  private:
-  enum class Route { kAllReduce, kReduceScatter, kReduce, kAllGather, kBroadcast, kSend, kRecv };
-
   Comm(const Library& library, const Device& device, int rank, int size, const Options& options,
        Watchdog::Create create);
 
   void require_rank(int rank, const char* argument) const;
   void require_pair(const Tensor& src, const Tensor& dst) const;
   void require_counts(const Counts& counts, const Tensor& whole) const;
-  bool first_use(Route route, int variant);
 
   const int rank_, size_;
   const Options options_;
   const std::shared_ptr<Watchdog> watchdog_;
-  std::mutex used_mutex_;
-  std::unordered_set<std::int64_t> used_;
+  FirstUse first_use_;
 };
 
 }  // namespace tpcomm::nccl

@@ -1,6 +1,6 @@
 #include "nccl/device.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "core/tensor.h"
 
@@ -32,64 +32,88 @@ bool Device::capturing(Stream stream) const {
   return status != CaptureStatus::kNone;
 }
 
-void Device::allow_queries_during_capture() const {
+void Device::allow_calls_during_capture() const {
   CaptureMode mode = CaptureMode::kRelaxed;
   driver.check(driver.cuThreadExchangeStreamCaptureMode(&mode), "setting the capture mode");
 }
 
+void Device::synchronize() const { driver.check(driver.cuCtxSynchronize(), "waiting for the GPU"); }
+
+Stream Device::new_stream() const {
+  const Scope scope(*this);
+  Stream stream = nullptr;
+  driver.check(driver.cuStreamCreateWithPriority(&stream, kStreamNonBlocking, -1),
+               "creating a stream");
+  return stream;
+}
+
 void InFlight::add(const Call& call, Stream stream) {
   const Event event = take_event();
-  // Outside the lock: behind a stuck kernel, the launch queue fills and this blocks.
   driver_.check(driver_.cuEventRecord(event, stream), "recording an event");
   const std::lock_guard lock(mutex_);
-  auto queue = std::find_if(queues_.begin(), queues_.end(),
-                            [&](const Queue& each) { return each.stream == stream; });
-  if (queue == queues_.end()) queue = queues_.insert(queue, {stream, {}});
-  queue->entries.push_back({call, event});
+  queues_[stream].push_back({call, event});
 }
 
 Event InFlight::take_event() {
-  const std::lock_guard lock(mutex_);
   Event event = nullptr;
-  if (spare_.empty()) {
-    driver_.check(driver_.cuEventCreate(&event, kEventWithoutTiming), "creating an event");
-  } else {
+  if (const std::lock_guard lock(mutex_); !spare_.empty()) {
     event = spare_.back();
     spare_.pop_back();
+    return event;
   }
+  driver_.check(driver_.cuEventCreate(&event, kEventWithoutTiming), "creating an event");
   return event;
 }
 
-std::optional<Call> InFlight::oldest() {
+std::optional<Call> InFlight::oldest() const {
   const std::lock_guard lock(mutex_);
   std::optional<Call> found;
-  for (Queue& queue : queues_) {
-    retire_finished(queue.entries);
-    if (queue.entries.empty()) continue;
-    const Call& head = queue.entries.front().call;
+  for (const auto& [stream, entries] : queues_) {
+    if (entries.empty()) continue;
+    const Call& head = entries.front().call;
     if (!found || head.since < found->since) found = head;
   }
   return found;
 }
 
-// A stream finishes its events in order, so a few queries settle thousands of calls.
-void InFlight::retire_finished(std::deque<Entry>& entries) {
-  const auto unfinished = std::partition_point(entries.begin(), entries.end(), [&](Entry& entry) {
-    const CuResult result = driver_.cuEventQuery(entry.event);
-    if (result != CuResult::kNotReady) driver_.check(result, entry.call.name);
-    return result == CuResult::kSuccess;
-  });
-  if (unfinished == entries.begin()) return;
-  std::for_each(entries.begin(), unfinished, [&](Entry& entry) { spare_.push_back(entry.event); });
-  entries.erase(entries.begin(), unfinished);
-  if (!entries.empty()) entries.front().call.since = Clock::now();
+// A stream finishes its events in order, so a bisection settles thousands of calls. While `mutex_`
+// is released, other threads only append, which keeps the positions and the map's iterator valid.
+void InFlight::retire_finished() {
+  const std::lock_guard alone(retiring_);
+  std::unique_lock lock(mutex_);
+  for (auto& [stream, entries] : queues_) {
+    std::size_t finished = 0;
+    for (std::size_t end = entries.size(); finished < end;) {
+      const std::size_t middle = (finished + end) / 2;
+      const Entry entry = entries[middle];
+      lock.unlock();
+      const bool done = has_finished(entry);
+      lock.lock();
+      if (done) {
+        finished = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    if (finished == 0) continue;
+    for (std::size_t i = 0; i < finished; ++i) spare_.push_back(entries[i].event);
+    entries.erase(entries.begin(), entries.begin() + finished);
+    if (!entries.empty()) entries.front().call.since = RunningClock::now();
+  }
+}
+
+bool InFlight::has_finished(const Entry& entry) const {
+  const CuResult result = driver_.cuEventQuery(entry.event);
+  if (result != CuResult::kNotReady) driver_.check(result, entry.call.name);
+  return result == CuResult::kSuccess;
 }
 
 // Events of unfinished calls are kept: a caller may still be waiting on them.
 void InFlight::destroy_events() {
-  const std::lock_guard lock(mutex_);
-  for (const Event event : spare_) driver_.cuEventDestroy_v2(event);
-  spare_.clear();
+  std::unique_lock lock(mutex_);
+  const std::vector<Event> events = std::exchange(spare_, {});
+  lock.unlock();
+  for (const Event event : events) driver_.cuEventDestroy_v2(event);
 }
 
 }  // namespace tpcomm::nccl

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -31,8 +32,14 @@ class Device {
 
   bool capturing(Stream stream) const;
 
-  // Lets this thread query events without ruining a graph capture on another.
-  void allow_queries_during_capture() const;
+  // Lets this thread query events and free memory without ruining a graph capture on another.
+  void allow_calls_during_capture() const;
+
+  // Waits for all streams, with no deadline. The caller holds a Scope.
+  void synchronize() const;
+
+  // A stream of high priority that does not wait for the default stream. It is never destroyed.
+  Stream new_stream() const;
 
   const Driver driver;
   const bool synchronous;  // a call finishes before it returns, as CPU tensors need
@@ -45,10 +52,15 @@ struct Call {
   std::uint64_t number = 0;  // counts a communicator's calls, alike on all its ranks
   const char* name = "";
   std::size_t bytes = 0;
-  Clock::time_point since;  // when it began to wait
+  Clock::time_point since = RunningClock::now();  // when it began to wait
+
+  double waited() const {
+    return std::chrono::duration<double>(RunningClock::now() - since).count();
+  }
 };
 
-// The calls that the device has not finished. Thread-safe; callers hold a Device::Scope.
+// The calls that the device is not known to have finished. Thread-safe. `oldest` never waits for
+// the driver; the other methods call it, and need a Device::Scope.
 class InFlight {
  public:
   explicit InFlight(const Driver& driver) : driver_(driver) {}
@@ -57,7 +69,9 @@ class InFlight {
   void add(const Call& call, Stream stream);
 
   // The unfinished call that has waited longest. Its wait starts when it heads its stream.
-  std::optional<Call> oldest();
+  std::optional<Call> oldest() const;
+
+  void retire_finished();
 
   void destroy_events();
 
@@ -66,17 +80,14 @@ class InFlight {
     Call call;
     Event event;
   };
-  struct Queue {
-    Stream stream;
-    std::deque<Entry> entries;
-  };
 
   Event take_event();
-  void retire_finished(std::deque<Entry>& entries);
+  bool has_finished(const Entry& entry) const;
 
   const Driver& driver_;
-  std::mutex mutex_;
-  std::vector<Queue> queues_;
+  std::mutex retiring_;       // only its holder removes entries
+  mutable std::mutex mutex_;  // guards the rest; never held across a call to the driver
+  std::map<Stream, std::deque<Entry>> queues_;
   std::vector<Event> spare_;
 };
 

@@ -1,7 +1,10 @@
 #include "nccl/watchdog.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "core/errors.h"
@@ -11,13 +14,30 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long an abort waits for a call to leave NCCL. One that stays is stuck on a peer, and only
-// the abort can free it.
-constexpr double kLaunchGrace = 0.2;
 // How long a failed call waits for the abort to stop work that still uses the caller's memory.
 constexpr double kAbortGrace = 1.0;
 // How long the process's exit waits for handles that are being freed.
 constexpr double kExitGrace = 2.0;
+// NCCL's init needs this much, and glibc's default is 2 MB under `ulimit -s unlimited`.
+constexpr std::size_t kStackBytes = 8 << 20;
+
+void start_detached(std::function<void()> body) {
+  using Body = decltype(body);
+  const auto run = [](void* owned) -> void* {
+    (*std::unique_ptr<Body>(static_cast<Body*>(owned)))();
+    return nullptr;
+  };
+  auto owned = std::make_unique<Body>(std::move(body));
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_t thread;
+  const int error = pthread_create(&thread, &attributes, run, owned.get());
+  pthread_attr_destroy(&attributes);
+  if (error) throw CommError(concat("cannot start a thread for NCCL: ", std::strerror(error)));
+  owned.release();
+}
 
 // Yields at first, then sleeps for a thirty-second of the time waited so far.
 void pause(const Deadline& waited) {
@@ -52,7 +72,7 @@ class Watchdog::HostWait {
   ~HostWait() {
     const std::lock_guard lock(owner_.mutex_);
     --owner_.callers_;
-    if (call_ && !owner_.failure_) owner_.on_host_.reset();
+    if (call_) owner_.on_host_.reset();
   }
 
  private:
@@ -69,13 +89,11 @@ Watchdog::Watchdog(const Library& library, const Device& device, double timeout,
       in_flight_(this->device.driver) {}
 
 void Watchdog::start(Create create) {
-  std::thread([self = shared_from_this(), create = std::move(create)] {
-    self->run(create);
-  }).detach();
+  start_detached([self = shared_from_this(), create = std::move(create)] { self->run(create); });
 }
 
 void Watchdog::wait_until_started() {
-  const Call call{1, "init", 0, Clock::now()};
+  const Call call{1, "init"};
   const HostWait here(*this, &call);
   wait_for([&] { return started_ || released_; });
 }
@@ -84,68 +102,108 @@ void Watchdog::run(const Create& create) {
   std::optional<Device::Scope> scope;
   try {
     scope.emplace(device);
-    device.allow_queries_during_capture();
+    device.allow_calls_during_capture();
     Handle handle = nullptr;
     library.check(create(&handle), "init");
     handle_ = handle;
     started_ = true;
+    start_detached([self = shared_from_this()] { self->run_poller(); });
     watch();
   } catch (...) {
     fail(std::current_exception());
   }
   drained_ = true;
-  if (handle_) finish();
+  if (handle_) {
+    [[maybe_unused]] static const int registered = std::atexit(wait_at_exit);
+    ++handles_being_freed;
+    failed_ ? abort() : destroy();
+    in_flight_.destroy_events();
+    --handles_being_freed;
+  }
   released_ = true;
 }
 
+// Returns at a failure, or once a close has nothing left to wait for. See invariant 1:
+// ncclCommGetAsyncError only reads memory.
 void Watchdog::watch() {
-  while (!failed_) {
+  std::optional<Deadline> replays;  // of those that a close waits for, after the calls in flight
+  while (!failed_ && !drained_) {
     if (dropped_ && !closing_) throw CommError("the communicator was dropped without closing");
     const bool closing = closing_;  // read first: no call can be added once it is set
-    const bool busy = poll_device().has_value();
-    if (busy || captured_) {  // replays of a graph are in flight unseen
+    const bool busy = in_flight_.oldest().has_value();
+    if (busy || captured_) {
       Result result = Result::kSuccess;
       library.check(library.ncclCommGetAsyncError(handle_, &result), "polling for errors");
       if (result != Result::kInProgress) library.check(result, "a running call");
     }
     enforce_deadline();
-    if (closing && !busy) return;
+    if (closing && !busy && !replays) replays.emplace(timeout);
+    if (replays && replays->passed()) time_out(closing_call());
     std::unique_lock lock(mutex_);
-    wake_.wait_for(lock, kPollInterval, [&] { return failed_ || closing_ != closing; });
+    wake_.wait_for(lock, kPollInterval, [&] { return failed_ || drained_; });
   }
 }
 
-void Watchdog::finish() {
-  [[maybe_unused]] static const int registered = std::atexit(wait_at_exit);
-  ++handles_being_freed;
-  {
-    std::unique_lock lock(inside_nccl_, std::defer_lock);
-    for (const Deadline grace(kLaunchGrace); !lock.try_lock() && !grace.passed();) pause(grace);
-    failed_ ? library.ncclCommAbort(handle_) : library.ncclCommDestroy(handle_);
+// ncclCommFinalize waits until the graphs are gone, and ncclCommDestroy until all data has left.
+// Both refuse a handle that has an error, which only an abort frees.
+void Watchdog::destroy() {
+  try {
+    library.check(library.ncclCommFinalize(handle_), "close");
+  } catch (const CommError&) {
+    fail(std::current_exception());
+    return abort();
   }
-  in_flight_.destroy_events();
-  --handles_being_freed;
+  finalized_ = true;
+  library.ncclCommDestroy(handle_);
+}
+
+// Inside a group, ncclCommAbort only sets the flags, and the group's end frees the handle.
+void Watchdog::abort() {
+  library.ncclGroupStart();
+  library.ncclCommAbort(handle_);
+  const std::lock_guard no_call_inside(inside_nccl_);
+  library.ncclGroupEnd();
+}
+
+void Watchdog::run_poller() {
+  try {
+    const Device::Scope scope(device);
+    device.allow_calls_during_capture();
+    while (!failed_) {
+      const bool closing = closing_;  // read first: no call can be added once it is set
+      if (poll_is_idle() && closing) break;
+      std::unique_lock lock(mutex_);
+      wake_.wait_for(lock, kPollInterval, [&] { return failed_ || closing_ != closing; });
+    }
+    // A replay may be on any stream, and once the handle is being destroyed nothing can abort it.
+    if (captured_ && !failed_) device.synchronize();
+  } catch (...) {
+    fail(std::current_exception());
+  }
+  const std::lock_guard lock(mutex_);
+  drained_ = true;
+  wake_.notify_all();
 }
 
 void Watchdog::launch(const char* name, std::size_t bytes, Stream stream, bool may_block,
                       const Launch& launch) {
   const Device::Scope scope(device);
   const bool captured = device.capturing(stream);
-  const Call call{calls_ + 1, name, bytes, Clock::now()};
+  const Call call{calls_ + 1, name, bytes};
   const HostWait here(*this, &call);
   require(started_, "the communicator has not started yet");
   ++calls_;
   if (captured) captured_ = true;
-  const auto finished = [&] { return captured || !device.synchronous || !poll_device(); };
+  const auto finished = [&] { return captured || !device.synchronous || poll_is_idle(); };
   if (captured || !may_block) {  // a capture stays on the thread that began it
     issue(call, stream, captured, launch);
     return wait_for(finished);
   }
   const auto issued = std::make_shared<std::atomic<bool>>(false);
-  std::thread([self = shared_from_this(), call, stream, launch, issued] {
+  start_detached([self = shared_from_this(), call, stream, launch, issued] {
     self->issue(call, stream, false, launch);
     *issued = true;
-  }).detach();
+  });
   wait_for([&] { return *issued && finished(); });
 }
 
@@ -165,24 +223,21 @@ void Watchdog::synchronize(Stream stream) {
   const HostWait here(*this);
   const Device::Scope scope(device);
   require(!device.capturing(stream), "cannot wait for a stream during a CUDA graph's capture");
-  in_flight_.add({calls_, "synchronize", 0, Clock::now()}, stream);
-  wait_for([&] { return !poll_device(); });
+  in_flight_.add({calls_, "synchronize"}, stream);
+  wait_for([&] { return poll_is_idle(); });
 }
 
-std::optional<Call> Watchdog::poll_device() {
+// Whether no call is in flight, or none can be waited for because the driver has failed.
+bool Watchdog::poll_is_idle() {
   try {
-    const std::optional<Call> oldest = in_flight_.oldest();
-    const std::lock_guard lock(mutex_);
-    if (!failure_) on_device_ = oldest;
-    return oldest;
+    in_flight_.retire_finished();
+    return !in_flight_.oldest();
   } catch (const CommError&) {
     fail(std::current_exception());
-    return std::nullopt;
+    return true;
   }
 }
 
-// An abort completes the events of calls that it cut short, so success counts only if no failure
-// is seen afterwards.
 void Watchdog::wait_for(const std::function<bool()>& done) {
   if (done()) return check();
   const Deadline waited(timeout);
@@ -190,7 +245,7 @@ void Watchdog::wait_for(const std::function<bool()>& done) {
   for (auto checked = Clock::now(); !failed_ && !done(); pause(waited)) {
     if (Clock::now() - checked < kPollInterval) continue;
     checked = Clock::now();
-    enforce_deadline();  // the watchdog's own thread may be the one that is stuck
+    enforce_deadline();  // during init, the watchdog thread is the one that is stuck
     try {
       interrupt_();
     } catch (const std::exception&) {
@@ -206,21 +261,38 @@ void Watchdog::wait_for(const std::function<bool()>& done) {
 
 void Watchdog::enforce_deadline() {
   const std::optional<Call> call = longest_wait();
-  if (!call || std::chrono::duration<double>(Clock::now() - call->since).count() < timeout) return;
-  const std::string size = call->bytes ? concat(" of ", call->bytes, " bytes") : "";
-  fail(std::make_exception_ptr(
-      CommTimeoutError(concat(call->name, size, " timed out after ", timeout, " s"))));
+  if (call && call->waited() >= timeout) time_out(*call);
 }
+
+void Watchdog::time_out(const Call& call) {
+  const std::string size = call.bytes ? concat(" of ", call.bytes, " bytes") : "";
+  const CommTimeoutError error(concat(call.name, size, " timed out after ", timeout, " s"));
+  fail(std::make_exception_ptr(error), call);
+}
+
+// A close needs no more of the other ranks than the last call does, so it has that call's number.
+Call Watchdog::closing_call() const { return {calls_, "close"}; }
 
 std::optional<Call> Watchdog::longest_wait() const {
   const std::lock_guard lock(mutex_);
-  if (on_host_ && on_device_) return on_host_->since < on_device_->since ? on_host_ : on_device_;
-  return on_host_ ? on_host_ : on_device_;
+  return failure_ ? at_failure_ : longest_wait_locked();
 }
 
-void Watchdog::fail(std::exception_ptr failure) {
+std::optional<Call> Watchdog::longest_wait_locked() const {
+  const std::optional<Call> on_device = in_flight_.oldest();
+  if (on_host_ && on_device) return on_host_->since < on_device->since ? on_host_ : on_device;
+  return on_host_ ? on_host_ : on_device;
+}
+
+void Watchdog::fail(std::exception_ptr failure, std::optional<Call> cause) {
   const std::lock_guard lock(mutex_);
-  if (!failure_) failure_ = failure;
+  fail_locked(failure, cause);
+}
+
+void Watchdog::fail_locked(std::exception_ptr failure, std::optional<Call> cause) {
+  if (failure_) return;
+  failure_ = failure;
+  at_failure_ = cause ? cause : longest_wait_locked();
   failed_ = true;
   wake_.notify_all();
 }
@@ -234,22 +306,29 @@ void Watchdog::check() const {
 bool Watchdog::release() {
   const std::lock_guard lock(mutex_);
   const bool cuts_short = callers_ > 0 || !started_;
-  if (cuts_short && !failure_) {
-    failure_ = comm_error("the communicator was closed while this call was waiting");
-    failed_ = true;
-  }
+  if (cuts_short)
+    fail_locked(comm_error("the communicator was closed while this call was waiting"));
   closing_ = true;
   wake_.notify_all();
   return cuts_short;
 }
 
-void Watchdog::wait_until_released(double grace) {
+void Watchdog::wait_until_released(double grace, bool on_network) {
   if (!started_) return;  // nothing can end a stuck init
   try {
     wait_for([&] { return drained_.load(); });
   } catch (const CommError&) {  // stays for `check`
   }
-  for (const Deadline limit(grace); !released_ && !limit.passed(); pause(limit)) interrupt_();
+  const auto data_may_be_left = [&] {
+    return on_network && !failed_ && (finalized_ || !captured_);
+  };
+  for (const Deadline limit(timeout); !released_; pause(limit)) {
+    if (limit.elapsed() >= grace) {
+      if (!data_may_be_left()) return;
+      if (limit.passed()) return time_out(closing_call());
+    }
+    interrupt_();
+  }
 }
 
 }  // namespace tpcomm::nccl

@@ -1,8 +1,27 @@
 // Owns an NCCL handle, and bounds everything done with it.
 //
-// Its thread creates the handle, watches the calls in flight, and at the end destroys the handle,
-// or aborts it after a failure. NCCL can block for ever in all three, so the thread is detached and
-// shares ownership of this object: a caller that has waited long enough walks away.
+// Three kinds of thread take part. NCCL or the driver can block each for ever, so those started
+// here are detached and share ownership of this object: a caller that has waited long enough
+// leaves.
+//   - Callers put work on streams. One that may block on other ranks hands its call to a new
+//   thread.
+//   - The poller asks the driver which calls have finished. It never touches the handle.
+//   - The watchdog thread creates the handle, keeps the deadline, and alone aborts or destroys it.
+//
+// Invariants:
+//   1. From the handle's creation until its abort flags are set, the watchdog thread calls nothing
+//      that reaches the driver, and takes no lock that is held across such a call. A kernel's first
+//      launch holds the context's lock until the GPU is idle, and only those flags end a stuck
+//      kernel. While the driver gives no answer, a call counts as unfinished.
+//   2. Each communicator has its own watchdog thread. Freeing a handle waits for the whole GPU, and
+//      so for other stuck communicators, but cannot delay their aborts.
+//   3. A call uses the handle only while it holds `inside_nccl_`, and only if `failed_` was unset
+//      when it got that lock. An abort sets NCCL's flags without the lock, which makes a blocked
+//      call return, and frees the handle with it. If a call never returns, the handle is leaked.
+//   4. The handle is destroyed only once `closing_` keeps new callers out and the GPU has finished
+//      all its work, replays included. A caller that is present at `release` makes that a failure.
+//   5. `failed_` is set before the abort, and an abort completes the events of the calls that it
+//      cuts short. So a wait reports success only if `failed_` is unset after its event completed.
 #pragma once
 
 #include <atomic>
@@ -24,7 +43,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   Watchdog(const Library& library, const Device& device, double timeout, InterruptCheck interrupt);
 
-  // Starts the thread, and returns at once.
+  // Starts the watchdog thread, and returns at once.
   void start(Create create);
   void wait_until_started();
 
@@ -37,7 +56,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void synchronize(Stream stream);
 
   // The first failure stays, aborts the handle, and is thrown by every later call.
-  void fail(std::exception_ptr failure);
+  void fail(std::exception_ptr failure, std::optional<Call> cause = std::nullopt);
   void check() const;
   bool failed() const { return failed_; }
 
@@ -46,8 +65,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   // Starts to close, and says whether that cut short a call on another thread.
   bool release();
-  // Waits for the calls in flight, under their deadline, then up to `grace` seconds for NCCL.
-  void wait_until_released(double grace);
+  // Waits for the GPU's work, under its deadline, then up to `grace` seconds for NCCL to free the
+  // handle. On a network, NCCL sends a finished kernel's last data meanwhile. So with `on_network`
+  // the wait goes on to the deadline and fails there, unless a graph is what holds the handle.
+  void wait_until_released(double grace, bool on_network = false);
   // For an owner that goes away. Takes no lock, so it is safe in a forked child.
   void drop() { dropped_ = true; }
 
@@ -58,26 +79,39 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
  private:
   class HostWait;
 
+  // On the watchdog thread.
   void run(const Create& create);
   void watch();
-  void finish();
+  void destroy();
+  void abort();
+
+  void run_poller();
   void issue(const Call& call, Stream stream, bool captured, const Launch& launch);
-  std::optional<Call> poll_device();
-  void enforce_deadline();
+  bool poll_is_idle();
   void wait_for(const std::function<bool()>& done);
+  void enforce_deadline();
+  void time_out(const Call& call);
+  Call closing_call() const;
+  std::optional<Call> longest_wait_locked() const;
+  void fail_locked(std::exception_ptr failure, std::optional<Call> cause = std::nullopt);
 
   const InterruptCheck interrupt_;
   InFlight in_flight_;
-  std::mutex inside_nccl_;               // held by the one thread that may use the handle
+  std::mutex inside_nccl_;
   Handle handle_ = nullptr;              // written once, before `started_`
   std::atomic<std::uint64_t> calls_{1};  // creating the handle is the first
-  std::atomic<bool> started_{false}, captured_{false}, failed_{false}, closing_{false};
-  std::atomic<bool> dropped_{false}, drained_{false}, released_{false};
+
+  // Each of these is set once, and never cleared.
+  std::atomic<bool> started_{false}, failed_{false}, closing_{false}, dropped_{false};
+  std::atomic<bool> captured_{false};   // a graph may replay calls, which nothing here sees
+  std::atomic<bool> drained_{false};    // no work is left to wait for: it has finished, or failed
+  std::atomic<bool> finalized_{false};  // no graph holds the handle
+  std::atomic<bool> released_{false};   // the handle is gone
 
   mutable std::mutex mutex_;  // guards the rest; never held across a call to NCCL or the driver
   std::condition_variable wake_;
   std::exception_ptr failure_;
-  std::optional<Call> on_host_, on_device_;
+  std::optional<Call> on_host_, at_failure_;
   int callers_ = 0;
 };
 

@@ -31,6 +31,7 @@ struct Theirs<T*> {
 
 SAME_TYPE(own::Result, ncclResult_t);
 SAME_TYPE(own::Op, ncclRedOp_t);
+SAME_TYPE(own::Residence, ncclScalarResidence_t);
 SAME_TYPE(own::Type, ncclDataType_t);
 SAME_TYPE(own::Handle, ncclComm_t);
 SAME_TYPE(own::UniqueId, ncclUniqueId);
@@ -81,6 +82,7 @@ SAME_VALUE(Op::kProd, ncclProd);
 SAME_VALUE(Op::kMax, ncclMax);
 SAME_VALUE(Op::kMin, ncclMin);
 SAME_VALUE(Op::kAvg, ncclAvg);
+SAME_VALUE(Residence::kHost, ncclScalarHostImmediate);
 SAME_VALUE(Type::kInt8, ncclInt8);
 SAME_VALUE(Type::kUInt8, ncclUint8);
 SAME_VALUE(Type::kInt32, ncclInt32);
@@ -98,6 +100,7 @@ SAME_VALUE(CaptureStatus::kNone, CU_STREAM_CAPTURE_STATUS_NONE);
 SAME_VALUE(CaptureStatus::kActive, CU_STREAM_CAPTURE_STATUS_ACTIVE);
 SAME_VALUE(CaptureMode::kRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
 SAME_VALUE(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
+SAME_VALUE(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 
 constexpr own::Config kOurs;
 constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;

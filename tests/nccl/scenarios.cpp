@@ -1,5 +1,7 @@
 // The native wrapper as a GPU drives it, with ranks as threads: several streams, graphs, and
 // failures that race with calls. Built with ThreadSanitizer. The argument names one scenario.
+#include <pthread.h>
+
 #include <future>
 #include <map>
 #include <random>
@@ -15,7 +17,6 @@ using namespace tpcomm;
 using namespace tpcomm::nccl;
 using namespace std::chrono_literals;
 
-constexpr int kGpu = 0;
 constexpr double kLong = 120, kShort = 1;
 
 const Library library("");  // the stand-in is part of this program
@@ -34,9 +35,25 @@ bool throws(const Body& body) {
   return false;
 }
 
+void wait_until(const std::function<bool()>& condition) {
+  for (const Deadline deadline(30); !condition(); std::this_thread::sleep_for(5ms)) {
+    EXPECT(!deadline.passed());
+  }
+}
+
+// Makes the waits of the thread that sets it end as at Ctrl-C.
+thread_local bool ctrl_c = false;
+struct Interrupted : std::exception {};
+void check_for_ctrl_c() {
+  if (ctrl_c) throw Interrupted();
+}
+
+// Rank r is on GPU r.
 struct Rank {
   Rank(const UniqueId& id, int rank, int size, double timeout)
-      : comm(library, driver, id, rank, size, {kGpu, false, timeout, [] {}}), value(rank + 1) {}
+      : comm(library, driver, id, rank, size, {rank, false, timeout, check_for_ctrl_c}),
+        value(rank + 1),
+        tensor{&value, DType::kInt64, rank} {}
 
   Stream stream(int number = 0) { return reinterpret_cast<Stream>(&streams[number]); }
   void reduce(int on = 0) { comm.all_reduce(tensor, tensor, ReduceOp::kSum, stream(on)); }
@@ -51,7 +68,7 @@ struct Rank {
 
   Comm comm;
   std::int64_t value;
-  const Tensor tensor{&value, DType::kInt64, kGpu};
+  const Tensor tensor;
   char streams[2] = {};
 };
 
@@ -164,7 +181,93 @@ void a_dropped_communicator_is_aborted() {
     Rank alone(library.unique_id(), 0, 1, kLong);
     alone.comm.watchdog().wait_until_started();
   }
-  while (host_calls("ncclCommAbort") == 0) std::this_thread::sleep_for(10ms);
+  wait_until([] { return host_calls("freed") == 1; });
+}
+
+// The launch waits for two stuck communicators, and meanwhile no thread gets an answer from the
+// driver. So each must be aborted without the driver, and without waiting for the other.
+void the_deadline_holds_while_a_first_launch_has_locked_the_context() {
+  Pair first(kShort), second(2 * kShort);
+  first.a.reduce();
+  second.a.reduce();
+  const Device gpu(driver, 0, false);
+  const Device::Scope scope(gpu);
+  host_load_kernel();
+  EXPECT(throws<CommTimeoutError>([&] { first.a.result(); }));
+  EXPECT(throws<CommTimeoutError>([&] { second.a.result(); }));
+}
+
+void an_abort_frees_the_handle_once_a_connecting_call_has_left() {
+  Pair pair(kShort, false);
+  EXPECT(throws<CommTimeoutError>([&] { pair.a.reduce(); }));
+  wait_until([] { return host_calls("freed") == 1; });
+}
+
+void a_handle_that_a_thread_never_leaves_is_aborted_but_not_freed() {
+  Pair pair(kShort, false);
+  host_inject("ncclAllReduce", kHang);
+  EXPECT(throws<CommTimeoutError>([&] { pair.a.reduce(); }));
+  pair.a.comm.watchdog().release();
+  pair.a.comm.watchdog().wait_until_released(0.2);
+  EXPECT(host_calls("ncclCommAbort") == 1 && host_calls("freed") == 0);
+  pair.b.close();
+  std::_Exit(0);  // the pair would wait for a's handle
+}
+
+// Both ranks sum `known_bytes` of float32. One then makes a call that needs another algorithm, and
+// so blocks in NCCL.
+void ctrl_c_ends_a_call_that_connects_another_algorithm() {
+  struct Case {
+    DType dtype;
+    ReduceOp op;
+    std::int64_t known_bytes, bytes;
+  };
+  for (const Case& each : {Case{DType::kUInt8, ReduceOp::kSum, 4000, 4000},
+                           Case{DType::kFloat32, ReduceOp::kProd, 4000, 4000},
+                           Case{DType::kFloat32, ReduceOp::kSum, 2400, 4000},
+                           Case{DType::kFloat32, ReduceOp::kSum, 4000, 2400}}) {
+    Pair pair(5 * kShort, false);
+    const auto reduce = [](Rank& rank, DType dtype, ReduceOp op, std::int64_t bytes) {
+      std::vector<float> memory(bytes / 4);
+      const std::int64_t length = bytes / size_of(dtype), stride = 1;
+      const Tensor x{memory.data(), dtype, rank.comm.device(), 1, &length, &stride};
+      rank.comm.all_reduce(x, x, op, rank.stream());
+      rank.result();
+    };
+    const auto known = [&](Rank* rank) {
+      reduce(*rank, DType::kFloat32, ReduceOp::kSum, each.known_bytes);
+    };
+    auto other = std::async(std::launch::async, known, &pair.b);
+    known(&pair.a);
+    other.get();
+    ctrl_c = true;
+    EXPECT(throws<Interrupted>([&] { reduce(pair.a, each.dtype, each.op, each.bytes); }));
+    ctrl_c = false;
+  }
+}
+
+void closing_during_a_stuck_replay_aborts_it_at_the_deadline() {
+  Pair pair(kShort);
+  host_begin_capture(pair.a.stream());
+  pair.a.reduce();
+  host_end_capture();
+  host_replay(pair.a.stream(1));
+  host_destroy_graph();
+  pair.a.comm.watchdog().release();
+  pair.a.comm.watchdog().wait_until_released(3 * kShort);
+  EXPECT(throws<CommTimeoutError>([&] { pair.a.comm.watchdog().check(); }));
+  wait_until([] { return host_calls("freed") == 1; });
+}
+
+void init_and_split_do_not_run_on_a_small_default_stack() {
+  pthread_attr_t small;
+  pthread_attr_init(&small);
+  pthread_attr_setstacksize(&small, 2 << 20);  // as under `ulimit -s unlimited`
+  pthread_setattr_default_np(&small);
+  Rank alone(library.unique_id(), 0, 1, kLong);
+  alone.comm.watchdog().wait_until_started();
+  EXPECT(alone.comm.split({}, alone.stream()) == nullptr);
+  alone.close();
 }
 
 #define SCENARIO(name) {#name, name}
@@ -176,6 +279,12 @@ const std::map<std::string, void (*)()> kScenarios = {
     SCENARIO(a_stuck_replay_times_out_in_synchronize),
     SCENARIO(aborts_and_closes_race_with_calls),
     SCENARIO(a_dropped_communicator_is_aborted),
+    SCENARIO(the_deadline_holds_while_a_first_launch_has_locked_the_context),
+    SCENARIO(an_abort_frees_the_handle_once_a_connecting_call_has_left),
+    SCENARIO(a_handle_that_a_thread_never_leaves_is_aborted_but_not_freed),
+    SCENARIO(ctrl_c_ends_a_call_that_connects_another_algorithm),
+    SCENARIO(closing_during_a_stuck_replay_aborts_it_at_the_deadline),
+    SCENARIO(init_and_split_do_not_run_on_a_small_default_stack),
 };
 
 }  // namespace

@@ -63,7 +63,7 @@ def test_a_failure_inside_a_group_leaves_no_group_open():
                 comm.all_to_all(x)
         return calls("ncclGroupStart"), calls("ncclGroupEnd")
 
-    assert values(run_job(1, body, queued=False)) == [(2, 2)]
+    assert values(run_job(1, body, queued=False)) == [(3, 3)]  # the abort has a group too
 
 
 @pytest.mark.parametrize("function", ["ncclCommInitRankConfig", "ncclGetUniqueId", "cuInit"])

@@ -93,7 +93,7 @@ def test_its_failure_to_start_is_reported_in_its_own_words(wheel):
     def body():
         library = nccl_library.load()
         driver = _C.nccl.Driver(stand_in)  # lets the call get as far as NCCL
-        comm = _C.nccl.Comm(library, driver, library.unique_id(), 0, 1, None, False, 60.0)
+        comm = _C.nccl.Comm(library, driver, library.unique_id(), 0, 1, None, False, 60.0, None)
         with pytest.raises(tpcomm.CommError, match=r"init: unhandled cuda error.*warning: Cuda"):
             comm.wait_until_started()
 

@@ -1,5 +1,4 @@
-// NCCL's reductions: every step is rounded to the element type, and a floating-point average scales
-// each term first.
+// NCCL's reductions: every step is rounded to the element type, and min and max drop a NaN.
 #pragma once
 
 #include <algorithm>
@@ -58,23 +57,27 @@ inline std::size_t size_of(tpcomm::nccl::Type type) {
   return with_type(type, [](auto* element) { return sizeof *element; });
 }
 
-// `terms` holds `count` elements from each rank in turn.
+template <class T>
+void scale(T* values, std::size_t count, double factor) {
+  for (std::size_t i = 0; i < count; ++i) values[i] = T(double(values[i]) * double(T(factor)));
+}
+
+// `terms` holds `count` elements from each rank in turn. kAvg is for integers only.
 template <class T>
 void reduce(const T* terms, int ranks, std::size_t count, tpcomm::nccl::Op op, T* out) {
   using tpcomm::nccl::Op;
-  constexpr bool integer = std::is_integral_v<T>;
-  using Wide = std::conditional_t<integer, std::uint64_t, double>;  // integers wrap
-  const Wide scale = !integer && op == Op::kAvg ? Wide(T(1.0 / ranks)) : 1;
+  using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;  // integers wrap
   for (std::size_t i = 0; i < count; ++i) {
-    T total = T(Wide(terms[i]) * scale);
+    T total = terms[i];
     for (int rank = 1; rank < ranks; ++rank) {
-      const T term = T(Wide(terms[rank * count + i]) * scale);
-      total = op == Op::kMin    ? std::min(total, term)
-              : op == Op::kMax  ? std::max(total, term)
+      const T term = terms[rank * count + i];
+      const bool is_nan = Wide(total) != Wide(total);
+      total = op == Op::kMin    ? (is_nan ? term : std::min(total, term))
+              : op == Op::kMax  ? (is_nan ? term : std::max(total, term))
               : op == Op::kProd ? T(Wide(total) * Wide(term))
                                 : T(Wide(total) + Wide(term));
     }
-    out[i] = integer && op == Op::kAvg ? T(total / T(ranks)) : total;
+    out[i] = op == Op::kAvg ? T(total / T(ranks)) : total;
   }
 }
 

@@ -1,6 +1,8 @@
 #include "mesh.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -23,9 +25,21 @@ bool attach(Verb verb, int socket, const std::string& name, int rank) {
   return verb(socket, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
 }
 
+bool has_hung_up(int socket) {
+  pollfd state{socket, POLLRDHUP, 0};
+  return poll(&state, 1, 0) == 1;
+}
+
+int unread_bytes_sent(int socket) {
+  int bytes = 0;
+  ioctl(socket, SIOCOUTQ, &bytes);
+  return bytes;
+}
+
 }  // namespace
 
-Mesh::Mesh(const std::string& name, int rank, int size) : sockets_(size, -1) {
+Mesh::Mesh(const std::string& name, int rank, int size, bool network)
+    : network_(network), sockets_(size, -1) {
   const int listener = new_socket();
   attach(bind, listener, name, rank);
   listen(listener, size);
@@ -49,6 +63,7 @@ Mesh::Outcome Mesh::run(std::vector<Transfer> transfers, const std::atomic<bool>
     std::vector<pollfd> waiting;
     for (auto& [peer, sends, data, bytes] : transfers) {
       if (bytes == 0) continue;
+      if (network_ && has_hung_up(sockets_[peer])) return Outcome::kPeerLost;
       const ssize_t moved = sends ? send(sockets_[peer], data, bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
                                   : recv(sockets_[peer], data, bytes, MSG_DONTWAIT);
       if (moved == 0 || (moved < 0 && errno != EAGAIN)) return Outcome::kPeerLost;
@@ -60,6 +75,12 @@ Mesh::Outcome Mesh::run(std::vector<Transfer> transfers, const std::atomic<bool>
     poll(waiting.data(), waiting.size(), kAbortPollMs);
   }
   return Outcome::kAborted;
+}
+
+void Mesh::flush() const {
+  for (const int socket : sockets_) {
+    while (network_ && unread_bytes_sent(socket) > 0 && !has_hung_up(socket)) usleep(1000);
+  }
 }
 
 // The descriptors stay open: a thread that an abort has cut short may still be polling them.

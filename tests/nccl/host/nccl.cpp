@@ -1,6 +1,10 @@
-// Communicators, groups and collectives.
+// Communicators, groups and collectives, with the habits of NCCL 2.28 that a caller must survive.
+// A comment that names a file refers to NCCL's source.
+#include <pthread.h>
 #include <unistd.h>
 
+#include <map>
+#include <optional>
 #include <random>
 #include <set>
 #include <utility>
@@ -13,21 +17,38 @@ using namespace tpcomm::nccl;
 using host::Mesh;
 using host::Transfer;
 
-// Never freed, so that a use after the end can be reported.
+namespace {
+
+enum class Algorithm { kRing, kTree, kNvls, kPat };
+
+struct PreMulSum {
+  Type type;
+  double scale;
+};
+
+constexpr int kDefaultCtas = 16;
+
+}  // namespace
+
+// Never deleted, so that a use after NCCL would have freed it can be reported.
 struct tpcomm::nccl::OpaqueHandle {
-  OpaqueHandle(const std::string& name, int rank, int size)
+  OpaqueHandle(const std::string& name, int rank, int size, int ctas)
       : name(name),
         rank(rank),
         size(size),
-        setup(name + "s", rank, size),
-        data(name + "d", rank, size) {}
+        ctas(ctas),
+        setup(name + "s", rank, size, false),
+        data(name + "d", rank, size, host::enter("network")) {}
 
   const std::string name;
   const int rank, size;
+  const int ctas;          // how many SMs each of its kernels holds
   const Mesh setup, data;  // for the host and for kernels
   int splits = 0;
-  std::set<int> connected;  // lanes
-  std::atomic<bool> in_use{false}, aborted{false}, ended{false};
+  std::set<Algorithm> connected_algorithms;
+  std::set<std::pair<int, bool>> connected_peers;  // with whether this rank sends
+  std::map<Op, PreMulSum> user_ops;
+  std::atomic<bool> in_use{false}, aborted{false}, freed{false};
   std::atomic<Result> async_error{Result::kSuccess};
   std::atomic<int> references{0};  // from graphs and from kernels that have not finished
   host::Work last_kernel;
@@ -35,22 +56,28 @@ struct tpcomm::nccl::OpaqueHandle {
 
 namespace {
 
-constexpr int kRing = -1;  // the lane of collectives. That of a message is 2 * peer + sends.
+struct Collective {
+  Algorithm algorithm;
+  std::size_t bytes;
+  std::function<void()> run;
+};
 
 // The calls between the outermost ncclGroupStart and ncclGroupEnd. They make one kernel.
 struct Group {
   Handle comm = nullptr;
   Stream stream = nullptr;
-  std::vector<std::function<void()>> collectives;
+  std::vector<Collective> collectives;
   std::vector<Transfer> messages;
+  std::vector<Handle> aborted;  // to be freed at the group's end
 };
 thread_local Group group;
 thread_local int depth = 0;
 
 void require_alive(Handle comm) {
-  if (comm->ended) host::misuse("the communicator was destroyed or aborted");
+  if (comm->freed) host::misuse("a communicator was used after it had been freed");
 }
 
+// A thread's stay inside a communicator, which must still be there at the end.
 class Exclusive {
  public:
   explicit Exclusive(Handle comm) : comm_(comm) {
@@ -58,10 +85,43 @@ class Exclusive {
     require_alive(comm);
     if (comm->in_use.exchange(true)) host::misuse("two threads use one communicator at once");
   }
-  ~Exclusive() { comm_->in_use = false; }
+  ~Exclusive() {
+    require_alive(comm_);
+    comm_->in_use = false;
+  }
 
  private:
   Handle comm_;
+};
+
+// init.cc counts 8 MB as safe, and glibc gives a thread 2 MB under `ulimit -s unlimited`.
+void require_stack_for_init() {
+  pthread_attr_t attributes;
+  std::size_t bytes = 0;
+  pthread_getattr_np(pthread_self(), &attributes);
+  pthread_attr_getstacksize(&attributes, &bytes);
+  pthread_attr_destroy(&attributes);
+  if (bytes < 4 << 20) host::misuse("a communicator was made on a small stack");
+}
+
+// A kernel holds its SMs while it waits for other ranks, and cannot start without them.
+class Residency {
+ public:
+  explicit Residency(Handle comm) : ctas_(comm->ctas) {
+    const int sms = host::enter("SMs", 132);
+    for (int used = used_;; used = used_) {
+      if (used + ctas_ > sms && !comm->aborted) {
+        usleep(1000);
+      } else if (used_.compare_exchange_weak(used, used + ctas_)) {
+        return;
+      }
+    }
+  }
+  ~Residency() { used_ -= ctas_; }
+
+ private:
+  static inline std::atomic<int> used_{0};
+  const int ctas_;
 };
 
 Result lost_peer() { return Result{host::enter("lost peer", int(Result::kRemoteError))}; }
@@ -120,38 +180,60 @@ void exchange_messages(Handle comm, std::vector<Transfer> messages) {
   transfer_in_kernel(comm, {messages.begin(), own});
 }
 
-// Both ends of each new lane meet on the host.
+// An algorithm or a peer is connected at its first use, and both ends meet on the host (group.cc).
 Result connect(const Group& calls) {
   const Handle comm = calls.comm;
-  std::vector<std::size_t> lanes(comm->size, 0);
-  if (!calls.collectives.empty() && comm->connected.insert(kRing).second) {
-    lanes.assign(comm->size, 1);
+  std::size_t algorithms = 0;
+  for (const Collective& each : calls.collectives) {
+    algorithms += comm->connected_algorithms.insert(each.algorithm).second;
   }
+  std::vector<std::size_t> connections(comm->size, algorithms);
   for (const Transfer& message : calls.messages) {
-    lanes[message.peer] += comm->connected.insert(2 * message.peer + message.sends).second;
+    connections[message.peer] += comm->connected_peers.emplace(message.peer, message.sends).second;
   }
-  char greeting[3] = {}, reply[3];
+  char greeting[8] = {}, reply[8];  // a byte for each connection
   std::vector<Transfer> transfers;
   for (int peer = 0; peer < comm->size; ++peer) {
     if (peer == comm->rank) continue;
-    transfers.push_back({peer, true, greeting, lanes[peer]});
-    transfers.push_back({peer, false, reply, lanes[peer]});
+    transfers.push_back({peer, true, greeting, connections[peer]});
+    transfers.push_back({peer, false, reply, connections[peer]});
   }
   return transfer_on_host(comm, transfers);
 }
 
+void wait_for_kernels_and_graphs(Handle comm) {
+  while (comm->references > 0) usleep(200);
+}
+
+// It takes no notice of other threads that are inside the communicator (init.cc, commReclaim).
+Result reclaim(Handle comm) {
+  if (comm->freed.exchange(true)) host::misuse("the communicator was ended twice");
+  wait_for_kernels_and_graphs(comm);
+  if (!comm->aborted) comm->data.flush();  // proxy.cc finishes the sends that it has begun
+  comm->setup.disconnect();
+  comm->data.disconnect();
+  host::enter("freed");
+  return Result::kSuccess;
+}
+
 Result launch_group() {
-  const Group calls = std::exchange(group, {});
+  Group calls = std::exchange(group, {});
+  for (const Handle aborted : calls.aborted) reclaim(aborted);
   const Handle comm = calls.comm;
   if (!comm) return Result::kSuccess;
   const Exclusive exclusive(comm);
   if (const Result result = connect(calls); result != Result::kSuccess) return result;
+  // enqueue.cc reorders a group's collectives, so all ranks must group alike.
+  std::stable_sort(calls.collectives.begin(), calls.collectives.end(),
+                   [](const Collective& a, const Collective& b) { return a.bytes > b.bytes; });
+  host::enter("kernel");
   ++comm->references;
   const std::shared_ptr<void> reference(comm, [](Handle held) { --held->references; });
   host::launch_or_capture(calls.stream, [calls, comm, reference](Stream stream) {
     comm->last_kernel = host::enqueue(stream, comm->last_kernel, [calls, comm, reference] {
-      for (const auto& collective : calls.collectives) {
-        if (!comm->aborted) collective();
+      const Residency residency(comm);
+      for (const Collective& collective : calls.collectives) {
+        if (!comm->aborted) collective.run();
       }
       if (!comm->aborted) exchange_messages(comm, calls.messages);
     });
@@ -171,9 +253,9 @@ Result add_to_group(Handle comm, Stream stream, const Add& add) {
   return depth ? Result::kSuccess : launch_group();
 }
 
-Result collective(Handle comm, Stream stream, std::size_t count, std::function<void()> kernel) {
-  if (count == 0) return Result::kSuccess;  // without meeting the other ranks
-  return add_to_group(comm, stream, [&] { group.collectives.push_back(kernel); });
+Result collective(Handle comm, Stream stream, const Collective& call) {
+  if (call.bytes == 0) return Result::kSuccess;  // without meeting the other ranks
+  return add_to_group(comm, stream, [&] { group.collectives.push_back(call); });
 }
 
 Result message(Handle comm, Stream stream, const Transfer& transfer) {
@@ -181,31 +263,67 @@ Result message(Handle comm, Stream stream, const Transfer& transfer) {
   return add_to_group(comm, stream, [&] { group.messages.push_back(transfer); });
 }
 
-// `scattered`: each rank reduces its own part of `src`. Else `root`, or all, reduce the whole.
-Result reduction(const void* src, void* dst, std::size_t count, Type type, Op op, int root,
-                 bool scattered, Handle comm, Stream stream) {
-  src = host::buffer(src, stream);
-  dst = host::buffer(dst, stream);
-  return collective(comm, stream, count, [=] {
-    const std::size_t bytes = count * host::size_of(type);
-    std::vector<char> terms(bytes * comm->size);
-    transfer_in_kernel(
-        comm, routes(comm, kAll, src, scattered ? bytes : 0, root, terms.data(), bytes, bytes));
-    if (comm->aborted || (root != kAll && root != comm->rank)) return;
-    host::with_type(type, [&](auto* null) {
-      using Pointer = decltype(null);
-      host::reduce(Pointer(terms.data()), comm->size, count, op, Pointer(dst));
-    });
-  });
+// As in enqueue.cc, it follows from the size, the type and the op, and the limit between two
+// algorithms is no power of two.
+Algorithm algorithm_for(Algorithm when_small, std::size_t bytes, Type type, Op op) {
+  if (bytes < 3000) return when_small;
+  const bool switch_reduces = op == Op::kSum && host::size_of(type) > 1;
+  return switch_reduces ? Algorithm::kNvls : Algorithm::kRing;
 }
 
-// Like NCCL, this waits for the communicator's kernels and for the graphs that hold it.
-Result end(Handle comm) {
-  if (comm->ended.exchange(true)) host::misuse("the communicator was ended twice");
-  while (comm->references > 0) usleep(200);
-  comm->setup.disconnect();
-  comm->data.disconnect();
-  return Result::kSuccess;
+// `part` may overlap `whole` only by being this rank's part of it.
+void require_apart_or_in_place(Handle comm, const char* part, const char* whole,
+                               std::size_t bytes) {
+  const bool overlaps = part < whole + comm->size * bytes && whole < part + bytes;
+  if (overlaps && part != whole + comm->rank * bytes) host::misuse("the buffers overlap");
+}
+
+// How many elements a scaled sum writes on one rank. device/onerank.cu, up to NCCL 2.29.3, rounds
+// each block's share down, and so loses the last few.
+std::size_t written_by_one_rank(std::size_t count, std::size_t item) {
+  const std::size_t blocks = std::min<std::size_t>(32, (count * item + 16383) / 16384);
+  const std::size_t pack = 16 / item;
+  return std::min(count, blocks * ((count / blocks + pack - 1) / pack * pack));
+}
+
+// `scattered`: each rank reduces its own part of `src`. Else `root`, or all, reduce the whole.
+Result reduction(const void* input, void* output, std::size_t count, Type type, Op op, int root,
+                 bool scattered, Handle comm, Stream stream) {
+  const std::size_t item = host::size_of(type), bytes = count * item;
+  const char* src = host::buffer(input, stream);
+  char* dst = host::buffer(output, stream);
+  if (scattered) require_apart_or_in_place(comm, dst, src, bytes);
+  const Algorithm algorithm =
+      root != kAll ? Algorithm::kRing
+                   : algorithm_for(scattered ? Algorithm::kPat : Algorithm::kTree, bytes, type, op);
+
+  std::optional<double> scale;  // of this rank's terms
+  if (op > Op::kAvg) {
+    const auto found = comm->user_ops.find(op);
+    if (found == comm->user_ops.end() || found->second.type != type) {
+      return Result::kInvalidArgument;
+    }
+    scale = found->second.scale;
+  } else if (op == Op::kAvg && type >= Type::kFloat16) {
+    scale = 1.0 / comm->size;
+  }
+  if (scale) op = Op::kSum;
+  if (comm->size == 1 && src == dst && !scale) return Result::kSuccess;
+
+  const auto run = [=](auto* null) {
+    using Pointer = decltype(null);
+    std::vector<char> scaled, terms(bytes * comm->size);
+    if (scale) {
+      scaled.assign(src, src + bytes * (scattered ? comm->size : 1));
+      host::scale(Pointer(scaled.data()), scaled.size() / item, *scale);
+    }
+    transfer_in_kernel(comm, routes(comm, kAll, scale ? scaled.data() : src, scattered ? bytes : 0,
+                                    root, terms.data(), bytes, bytes));
+    if (comm->aborted || (root != kAll && root != comm->rank)) return;
+    const std::size_t written = scale && comm->size == 1 ? written_by_one_rank(count, item) : count;
+    host::reduce(Pointer(terms.data()), comm->size, written, op, Pointer(dst));
+  };
+  return collective(comm, stream, {algorithm, bytes, [=] { host::with_type(type, run); }});
 }
 
 }  // namespace
@@ -237,14 +355,17 @@ Result ncclGetUniqueId(UniqueId* id) {
 Result ncclCommInitRankConfig(Handle* comm, int size, UniqueId id, int rank, Config* config) {
   ENTER();
   host::require_context();
+  require_stack_for_init();
   if (config->magic != 0xcafebeef || config->blocking == 0) return Result::kInvalidArgument;
-  *comm = new OpaqueHandle(id.bytes, rank, size);
+  const int ctas = config->max_ctas > 0 ? std::min(config->max_ctas, kDefaultCtas) : kDefaultCtas;
+  *comm = new OpaqueHandle(id.bytes, rank, size, ctas);
   return Result::kSuccess;
 }
 
 Result ncclCommSplit(Handle comm, int color, int key, Handle* child, Config*) {
   ENTER();
   const Exclusive exclusive(comm);
+  require_stack_for_init();
   struct Choice {
     int color, key;
   } const mine{color, key};
@@ -259,7 +380,9 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, Config*) {
     rank += std::pair(choices[peer].key, peer) < std::pair(key, comm->rank);
   }
   const std::string name = comm->name + "/" + std::to_string(comm->splits++) + "-";
-  *child = color == kNoColor ? nullptr : new OpaqueHandle(name + std::to_string(color), rank, size);
+  *child = color == kNoColor
+               ? nullptr
+               : new OpaqueHandle(name + std::to_string(color), rank, size, comm->ctas);
   return Result::kSuccess;
 }
 
@@ -282,16 +405,44 @@ Result ncclCommGetAsyncError(Handle comm, Result* error) {
   return Result::kSuccess;
 }
 
+// The flag is set at once. Inside a group, the freeing waits for the group's end.
 Result ncclCommAbort(Handle comm) {
   ENTER();
+  require_alive(comm);
   comm->aborted = true;
-  return end(comm);
+  group.aborted.push_back(comm);
+  return depth ? Result::kSuccess : launch_group();
+}
+
+Result ncclCommFinalize(Handle comm) {
+  ENTER();
+  const Exclusive exclusive(comm);
+  if (const Result error = comm->async_error; error != Result::kSuccess) return error;
+  wait_for_kernels_and_graphs(comm);
+  return Result::kSuccess;
 }
 
 Result ncclCommDestroy(Handle comm) {
   ENTER();
+  host::require_context();
+  if (comm->in_use) host::misuse("a communicator was destroyed while a thread was inside it");
+  return reclaim(comm);
+}
+
+Result ncclRedOpCreatePreMulSum(Op* op, void* scalar, Type type, Residence residence, Handle comm) {
+  ENTER();
   const Exclusive exclusive(comm);
-  return end(comm);
+  if (residence != Residence::kHost) host::misuse("the stand-in takes scalars from the host only");
+  *op = Op{int(comm->user_ops.empty() ? Op::kAvg : comm->user_ops.rbegin()->first) + 1};
+  const auto read = [&](auto* null) { return double(*decltype(null)(scalar)); };
+  comm->user_ops[*op] = {type, host::with_type(type, read)};
+  return Result::kSuccess;
+}
+
+Result ncclRedOpDestroy(Op op, Handle comm) {
+  ENTER();
+  const Exclusive exclusive(comm);
+  return comm->user_ops.erase(op) ? Result::kSuccess : Result::kInvalidArgument;
 }
 
 Result ncclGroupStart() {
@@ -309,7 +460,6 @@ Result ncclGroupEnd() {
 Result ncclAllReduce(const void* src, void* dst, size_t count, Type type, Op op, Handle comm,
                      Stream stream) {
   ENTER();
-  if (comm->size == 1 && src == dst) return Result::kSuccess;
   return reduction(src, dst, count, type, op, kAll, false, comm, stream);
 }
 
@@ -325,24 +475,28 @@ Result ncclReduce(const void* src, void* dst, size_t count, Type type, Op op, in
   return reduction(src, dst, count, type, op, root, false, comm, stream);
 }
 
-Result ncclAllGather(const void* src, void* dst, size_t count, Type type, Handle comm,
+Result ncclAllGather(const void* input, void* output, size_t count, Type type, Handle comm,
                      Stream stream) {
   ENTER();
-  src = host::buffer(src, stream);
-  dst = host::buffer(dst, stream);
-  return collective(comm, stream, count, [=, bytes = count * host::size_of(type)] {
+  const std::size_t bytes = count * host::size_of(type);
+  char *src = host::buffer(input, stream), *dst = host::buffer(output, stream);
+  require_apart_or_in_place(comm, src, dst, bytes);
+  const auto run = [=] {
     transfer_in_kernel(comm, routes(comm, kAll, src, 0, kAll, dst, bytes, bytes));
-  });
+  };
+  const Algorithm algorithm = algorithm_for(Algorithm::kPat, bytes, Type::kUInt8, Op::kSum);
+  return collective(comm, stream, {algorithm, bytes, run});
 }
 
-Result ncclBroadcast(const void* src, void* dst, size_t count, Type type, int root, Handle comm,
-                     Stream stream) {
+Result ncclBroadcast(const void* input, void* output, size_t count, Type type, int root,
+                     Handle comm, Stream stream) {
   ENTER();
-  src = host::buffer(src, stream);
-  dst = host::buffer(dst, stream);
-  return collective(comm, stream, count, [=, bytes = count * host::size_of(type)] {
+  const std::size_t bytes = count * host::size_of(type);
+  char *src = host::buffer(input, stream), *dst = host::buffer(output, stream);
+  const auto run = [=] {
     transfer_in_kernel(comm, routes(comm, root, src, 0, kAll, dst, 0, bytes));
-  });
+  };
+  return collective(comm, stream, {Algorithm::kRing, bytes, run});
 }
 
 Result ncclSend(const void* src, size_t count, Type type, int peer, Handle comm, Stream stream) {

@@ -61,10 +61,15 @@ class Nccl(NamedTuple):
     def new_id(self) -> str:
         return self.library.unique_id().hex()
 
-    def start(self, unique_id: str, rank: int, size: int, timeout: float) -> Comm:
-        """Returns at once, and the communicator's `wait_until_started` once all ranks have."""
-        handle, index = bytes.fromhex(unique_id), self.device.index
-        return Comm(self.library, self.driver, handle, rank, size, index, self.synchronous, timeout)
+    def start(
+        self, unique_id: str, rank: int, size: int, timeout: float, max_ctas: int | None = None
+    ) -> Comm:
+        """Begin to make a communicator, whose `wait_until_started` waits for the other ranks.
+
+        `max_ctas` limits how many SMs each of its kernels holds. By default NCCL chooses.
+        """
+        options = self.device.index, self.synchronous, timeout, max_ctas
+        return Comm(self.library, self.driver, bytes.fromhex(unique_id), rank, size, *options)
 
     def new_stream(self) -> Any:
         """A stream whose kernels get the GPU ahead of compute. The CPU's streams do nothing."""

@@ -22,6 +22,10 @@ from tpcomm.errors import CommError, CommTimeoutError, PeerLostError
 from tpcomm.transports.nccl.library import Nccl
 from tpcomm.transports.nccl.monitor import Monitor
 
+# A message's kernel holds its SMs until the other end comes, and the send that would end the wait
+# cannot start without SMs. With this many, 7 sends and 7 receives hold 56 of an A100's 108.
+_CTAS = 4
+
 
 class Link(NamedTuple):
     outward: Comm
@@ -105,7 +109,7 @@ class Links:
         for sender, unique_id in zip(sorted((rank, peer)), ids, strict=True):
             sends = sender == rank  # in a link, rank 0 sends and rank 1 receives
             comm = comms[sender] = self._nccl.start(
-                unique_id, int(not sends), 2, self._group.timeout
+                unique_id, int(not sends), 2, self._group.timeout, _CTAS
             )
             monitor.watch(f"{rank} to {peer}" if sends else f"{peer} to {rank}", comm, [peer])
             # NCCL connects in the first message, and blocks the host until the other end does.

@@ -5,6 +5,7 @@ store. This thread adds what they cannot know. It uses the store only while a ca
 """
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -90,7 +91,7 @@ class Monitor:
         self._decide(error)
 
     def close(self) -> None:
-        """Lets the calls in flight finish. Raises a failure that no call has reported."""
+        """Let the calls in flight finish and their data leave. Raise a failure that no call has."""
         with self._lock:
             if self._closing:
                 return
@@ -101,7 +102,7 @@ class Monitor:
         self._wake.set()
         try:
             for comm in comms:  # they are all at it already
-                comm.wait_until_released(_CLOSE_GRACE / len(comms))
+                comm.wait_until_released(_CLOSE_GRACE / len(comms), _on_network(self._group))
             for comm in comms if not self._reported else ():
                 self.call(comm.check)
         finally:
@@ -205,6 +206,12 @@ class Monitor:
 
     def _calls(self) -> Calls:
         return {name: watched.comm.calls() for name, watched in self._watched.items()}
+
+
+def _on_network(group: Group) -> bool:
+    """Whether NCCL takes some ranks for other hosts' ranks. It goes by name and boot id."""
+    hosts = {(member.host, member.boot_id) for member in group.members}
+    return len(hosts) > 1 or (group.size > 1 and "NCCL_HOSTID" in os.environ)
 
 
 def _inquiry(error: CommError) -> float:
