@@ -166,7 +166,7 @@ class Communicator:
         def gather(dense: Tensor) -> None:
             src, blocks = operands.dense(x), operands.real_parts(parts, x)
             dst = dense if blocks.consecutive else torch.empty_like(dense)
-            transport.all_gather(operands.apart_from(src, dst), dst, blocks)
+            transport.all_gather(operands.gather_source(src, dst, blocks, transport), dst, blocks)
             if dst is not dense:
                 operands.join_blocks(dst, blocks, dense)
 

@@ -228,7 +228,7 @@ def test_bad_calls_are_refused_and_the_group_goes_on(on_backend):
             ("2 times the 3", dist.all_gather_into_tensor, torch.empty(5), ones),
             ("2 times the 3", dist.reduce_scatter_tensor, ones, torch.empty(7)),
             ("do not divide equally", dist.all_to_all_single, torch.empty(3), ones),
-            ("PREMUL_SUM", dist.all_reduce, ones, dist._make_nccl_premul_sum(2.0)),
+            ("PREMUL_SUM", dist.all_reduce, ones.int(), dist._make_nccl_premul_sum(2.0)),
         ]:
             with pytest.raises(ValueError, match=text):
                 call(*arguments)

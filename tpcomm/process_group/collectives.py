@@ -5,7 +5,7 @@ Every function takes the tensors that it writes, then those that it only reads.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch.distributed import ReduceOp
 
 from tpcomm.communicator import Communicator
 from tpcomm.errors import MismatchError
+from tpcomm.sharding import Parts
+from tpcomm.transports import operands
 
 Tensors = Sequence[Tensor]
 
@@ -28,23 +30,47 @@ _OPS = {
 }
 
 
-def op_name(op: Any) -> str:
-    name = _OPS.get(op.op)
-    if name is None:
+class Reduction(NamedTuple):
+    op: str = "sum"
+    scale: float | Tensor | None = None  # of this rank's terms, under PREMUL_SUM
+
+    @classmethod
+    def of(cls, op: Any) -> "Reduction":
+        if op.op in _OPS:
+            return cls(_OPS[op.op])
+        if op.op == ReduceOp.PREMUL_SUM:
+            return cls("sum", op.__getstate__()[1])  # torch 2.11 gives the factor no other way
         raise ValueError(f"the tpcomm backend does not support {op.op}")
-    return name
+
+    def check(self, x: Tensor) -> None:
+        if self.scale is not None and not x.is_floating_point():
+            raise ValueError(f"PREMUL_SUM takes floating-point tensors, not {x.dtype}")
+
+    def terms(self, x: Tensor) -> Tensor:
+        """What this rank contributes: `x` itself, unless it is scaled."""
+        if self.scale is None:
+            return x
+        self.check(x)
+        return x * (self.scale.reshape(()) if isinstance(self.scale, Tensor) else self.scale)
 
 
-def all_reduce(comm: Communicator, outputs: Tensors, inputs: Tensors, op: str) -> None:
+def all_reduce(comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduction) -> None:
+    if _coalesced(comm, "all_reduce", outputs, outputs, how):
+        return
     for x in outputs:
-        if op.startswith("bitwise"):
-            x.copy_(functools.reduce(getattr(torch, op), comm.all_gather(x[None])))
+        if how.op.startswith("bitwise"):
+            x.copy_(functools.reduce(getattr(torch, how.op), comm.all_gather(x[None])))
+        elif how.scale is None:
+            comm.all_reduce_(x, how.op)
         else:
-            comm.all_reduce_(x, op)
+            x.copy_(comm.all_reduce_(how.terms(x)))
 
 
-def reduce(comm: Communicator, outputs: Tensors, inputs: Tensors, op: str, root: int) -> None:
-    all_reduce(comm, outputs if comm.rank == root else [x.clone() for x in outputs], inputs, op)
+def reduce(
+    comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduction, root: int
+) -> None:
+    if not _coalesced(comm, "reduce", outputs, outputs, how, root):
+        all_reduce(comm, outputs if comm.rank == root else [x.clone() for x in outputs], (), how)
 
 
 def broadcast(comm: Communicator, outputs: Tensors, inputs: Tensors, root: int) -> None:
@@ -60,21 +86,30 @@ def all_gather(comm: Communicator, outputs: Tensors, inputs: Tensors) -> None:
 def all_gather_whole(comm: Communicator, outputs: Tensors, inputs: Tensors) -> None:
     for out, x in zip(outputs, inputs, strict=True):
         _require_multiple("output", out, "input", x, comm.size)
+    if _coalesced(comm, "all_gather", outputs, inputs, Reduction()):
+        return
+    for out, x in zip(outputs, inputs, strict=True):
         landing = _landing(out)
         comm.all_gather(x.reshape(-1), out=landing)
         _deliver(landing, out)
 
 
-def reduce_scatter(comm: Communicator, outputs: Tensors, inputs: Tensors, op: str) -> None:
+def reduce_scatter(comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduction) -> None:
     """One input for each rank, of any sizes."""
-    _spread(comm.reduce_scatter(_joined(inputs), sizes=_counts(inputs), op=op), outputs)
+    terms = how.terms(_joined(inputs))
+    _spread(comm.reduce_scatter(terms, sizes=_counts(inputs), op=how.op), outputs)
 
 
-def reduce_scatter_whole(comm: Communicator, outputs: Tensors, inputs: Tensors, op: str) -> None:
+def reduce_scatter_whole(
+    comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduction
+) -> None:
     for out, x in zip(outputs, inputs, strict=True):
         _require_multiple("input", x, "output", out, comm.size)
+    if _coalesced(comm, "reduce_scatter", outputs, inputs, how):
+        return
+    for out, x in zip(outputs, inputs, strict=True):
         landing = _landing(out)
-        comm.reduce_scatter(x.reshape(-1), op=op, out=landing)
+        comm.reduce_scatter(how.terms(x).reshape(-1), op=how.op, out=landing)
         _deliver(landing, out)
 
 
@@ -130,6 +165,39 @@ def recv(comm: Communicator, outputs: Tensors, inputs: Tensors, src: int, tag: i
     landing = _landing(out)
     comm.recv_(landing, src)
     _deliver(landing, out)
+
+
+def _coalesced(
+    comm: Communicator, kind: str, outputs: Tensors, inputs: Tensors, how: Reduction, root: int = 0
+) -> bool:
+    """Make the call in one launch, if that saves work and the transport can. Whether it did."""
+    op, scale = how
+    saves_work = len(outputs) > 1 or scale is not None or kind == "reduce"
+    if not (outputs and saves_work) or op not in operands.REDUCE_OPS or isinstance(scale, Tensor):
+        return False
+    transport = comm.transport_for(outputs[0])
+    srcs, dsts = [], []
+    for out, x in zip(outputs, inputs, strict=True):
+        operands.check_tensor(x)
+        operands.check_tensor(out)
+        operands.check_writable(out)
+        _require_dtype([out], x.dtype)
+        if kind != "all_gather":
+            operands.check_reduction(x, op)
+            how.check(x)
+        dsts.append(dst := operands.dense(out))
+        if out is x:
+            srcs.append(dst)
+        elif kind == "all_gather":
+            parts = Parts.of_whole([dst.numel()], 0, None, comm.size)
+            srcs.append(operands.gather_source(operands.dense(x), dst, parts, transport))
+        else:
+            srcs.append(operands.apart_from(operands.dense(x), dst))
+    if not transport.coalesced(kind, srcs, dsts, op, scale, root):
+        return False
+    for out, dst in zip(outputs, dsts, strict=True):
+        operands.write_back(out, dst)
+    return True
 
 
 def _counts(tensors: Tensors) -> list[int]:

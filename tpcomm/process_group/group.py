@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from tpcomm.process_group import collectives as do
-from tpcomm.process_group.collectives import op_name
+from tpcomm.process_group.collectives import Reduction
 from tpcomm.process_group.runner import Runner
 
 NAME = "tpcomm"
@@ -32,10 +32,10 @@ class ProcessGroup(_Base):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         opts = opts or dist.AllreduceOptions()
-        return self._run(do.all_reduce, tensors, (), opts.asyncOp, op_name(opts.reduceOp))
+        return self._run(do.all_reduce, tensors, (), opts.asyncOp, Reduction.of(opts.reduceOp))
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        op = op_name(opts.reduceOp)
+        op = Reduction.of(opts.reduceOp)
         return self._run(do.reduce, tensors, (), opts.asyncOp, op, opts.rootRank)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
@@ -53,14 +53,14 @@ class ProcessGroup(_Base):
         return self._run(do.all_gather_whole, outputs, inputs, opts is None or opts.asyncOp)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Nested, opts: Any) -> Work:
-        op = op_name(opts.reduceOp)
+        op = Reduction.of(opts.reduceOp)
         return self._run(do.reduce_scatter, outputs, inputs[0], opts.asyncOp, op)
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any) -> Work:
         return self.reduce_scatter_single_coalesced([output], [x], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        op = op_name(opts.reduceOp)
+        op = Reduction.of(opts.reduceOp)
         return self._run(do.reduce_scatter_whole, outputs, inputs, opts.asyncOp, op)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:

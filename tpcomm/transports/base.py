@@ -22,6 +22,7 @@ class Capabilities(NamedTuple):
     capturable: bool = False  # its calls can be recorded and replayed, as in a CUDA graph
     compares_calls: bool = False  # ranks that make different calls get `MismatchError`
     shares_memory: bool = False  # peers read and write the tensors of `empty` directly
+    gathers_in_place: bool = False  # in `all_gather`, `src` may be this rank's part of `dst`
 
 
 class Shortcuts:
@@ -122,6 +123,22 @@ class Transport(ABC):
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Collective. Memory that the peers can reach, where the transport has such a thing."""
         return torch.empty(shape, dtype=dtype, device=device)
+
+    def coalesced(
+        self,
+        kind: str,
+        srcs: Sequence[Tensor],
+        dsts: Sequence[Tensor],
+        op: str = "sum",
+        scale: float | None = None,
+        root: int = 0,
+    ) -> bool:
+        """Make independent collectives in one launch. False, on all ranks alike, if it did nothing.
+
+        `kind` is all_reduce, reduce_scatter or all_gather, with equal parts, or reduce, which is an
+        all-reduce that writes only on `root`. `scale` multiplies this rank's terms of a sum.
+        """
+        return False
 
     # Fused operations. None means "no better way for these arguments", and the caller composes
     # the operation from collectives. That answer may depend only on facts that all ranks share,

@@ -9,7 +9,7 @@ from tpcomm._C import is_dense_on
 from tpcomm.sharding import Parts
 from tpcomm.torch_private import mark_written
 from tpcomm.transports.base import Shortcuts, Transport
-from tpcomm.transports.operands import overlap
+from tpcomm.transports.operands import apart_from, gather_source
 
 _parts_of_part = functools.lru_cache(Parts.of_part)
 _parts_of_whole = functools.lru_cache(Parts.of_whole)
@@ -48,7 +48,8 @@ class GpuShortcuts(Shortcuts):
             return None
         parts = _parts_of_part(x.shape, 0, None, self._rank, self._size)
         if (out := self._output(out, x, parts.shape)) is not None:
-            self._transport.all_gather(x, out, parts)
+            src = gather_source(x, out, parts, self._transport)
+            self._transport.all_gather(src, out, parts)
         return out
 
     def reduce_scatter(self, x: Tensor, op: str, out: Tensor | None, /) -> Tensor | None:
@@ -56,14 +57,14 @@ class GpuShortcuts(Shortcuts):
             return None
         parts = _parts_of_whole(x.shape, 0, None, self._size)
         if (out := self._output(out, x, parts.part_shape(self._rank))) is not None:
-            self._transport.reduce_scatter(x, out, parts, op)
+            self._transport.reduce_scatter(apart_from(x, out), out, parts, op)
         return out
 
     def _output(self, out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
         if out is None:
             return x.new_empty(shape)
         fits = is_dense_on(out, self._index) and out.dtype is x.dtype and out.shape == shape
-        if not fits or overlap(x, out):
+        if not fits:
             return None
         mark_written((out,))
         return out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tpcomm.sharding import Parts
+from tpcomm.transports.base import Transport
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "prod")
 MAX_DIMS = 64
@@ -75,6 +76,11 @@ def update(x: Tensor, change: Callable[[Tensor], None]) -> Tensor:
     """Let `change` rewrite the dense form of `x`, and return `x` with the new values."""
     values = dense(x)
     change(values)
+    return write_back(x, values)
+
+
+def write_back(x: Tensor, values: Tensor) -> Tensor:
+    """Give `x` the `values` that `dense(x)` gave and a transport has rewritten. Returns `x`."""
     if values is not x and values.data_ptr() != x.data_ptr():
         x.detach().copy_(torch.view_as_complex(values) if x.is_complex() else values)
     return x
@@ -101,6 +107,15 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 def apart_from(src: Tensor, dst: Tensor) -> Tensor:
     """`src`, or a copy of it if it overlaps `dst`."""
     return src.clone() if overlap(src, dst) else src
+
+
+def gather_source(src: Tensor, dst: Tensor, parts: Parts, transport: Transport) -> Tensor:
+    """`apart_from`, except for this rank's own part of `dst`, if the transport takes that."""
+    if not overlap(src, dst):
+        return src
+    own_part = dst.data_ptr() + sum(parts.counts[: transport.rank]) * src.itemsize
+    in_place = transport.capabilities.gathers_in_place and src.data_ptr() == own_part
+    return src if in_place else src.clone()
 
 
 def cut_blocks(x: Tensor, parts: Parts) -> Tensor:

@@ -11,7 +11,7 @@ from tpcomm.transports.base import NO_SHORTCUTS, Transport
 
 _TIMED = {
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"),
-    *("send", "recv", "barrier"),
+    *("send", "recv", "barrier", "coalesced"),
 }
 _FUSED = {"linear_all_reduce", "all_reduce_rms_norm", "all_gather_linear", "linear_reduce_scatter"}
 

@@ -25,7 +25,7 @@ _NOT_IN_NCCL = (torch.int16, torch.uint16)
 
 class NcclTransport(Transport):
     name = "nccl"
-    capabilities = Capabilities(capturable=True)
+    capabilities = Capabilities(capturable=True, gathers_in_place=True)
 
     def __init__(self, group: Group, device: torch.device, native: Comm | None = None) -> None:
         """Collective. `native` is the group's communicator, if a split has made it."""
@@ -81,6 +81,26 @@ class NcclTransport(Transport):
         self, src: Tensor, dst: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
     ) -> None:
         self._call(self._comm.all_to_all, src, dst, send_counts, recv_counts)
+
+    def coalesced(
+        self,
+        kind: str,
+        srcs: Sequence[Tensor],
+        dsts: Sequence[Tensor],
+        op: str = "sum",
+        scale: float | None = None,
+        root: int = 0,
+    ) -> bool:
+        if kind != "all_gather" and any(src.dtype in _NOT_IN_NCCL for src in srcs):
+            return False
+        if scale is not None and self.size == 1:  # NCCL up to 2.29.3 would lose the last elements
+            return False
+        scales = [
+            None if scale is None else torch.tensor(scale, dtype=src.dtype, device="cpu")
+            for src in srcs
+        ]
+        self._call(self._comm.coalesced, kind, list(zip(srcs, dsts, scales, strict=True)), op, root)
+        return True
 
     def send(self, x: Tensor, dst: int) -> None:
         self._call(self._links.to(dst).outward.send, x, 1)

@@ -7,6 +7,7 @@ collective starts with a kernel, and ranks that disagree find out whichever way 
 import hashlib
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +75,9 @@ class PeerTransport(NcclTransport):
         expected = sum(_digest(peer, self.rank, count) for peer, count in enumerate(recv_counts))
         self._agree("all_to_all", src, sent - expected, 0)  # adds up to 0 over the ranks
         super().all_to_all(src, dst, send_counts, recv_counts)
+
+    def coalesced(self, *args: Any, **options: Any) -> bool:
+        return not self._peers and super().coalesced(*args, **options)  # `_agree` takes one call
 
     def _agree(self, name: str, x: Tensor, count: int, detail: int, op: str = "sum") -> None:
         if self._peers:
