@@ -93,6 +93,16 @@ without_view_tracking: Callable[[], contextlib.AbstractContextManager] = _find(
     "torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext
 )
 
+_function_base = _find("torch:_C._FunctionBase", None)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the wrapper in Python that functorch needs."""
+    if _function_base is None:
+        return function.apply
+    return vars(_function_base)["apply"].__get__(None, function)
+
+
 _ORDERED = _find("torch._library.effects:EffectType.ORDERED", None)
 _register_effect = _find("torch.library:Library._register_effectful_op", None)
 

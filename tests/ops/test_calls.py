@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpcomm
 from tests.ops.cases import as_tuple, cases, draw, own
@@ -24,7 +25,7 @@ def strided(x):
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-2), (torch.bfloat16, 1e-1)]
 )
 def test_ranks_may_differ_in_path_and_strides(ranks, backend, dtype, tolerance):
-    """Rank 0 goes through the dispatcher, rank 1 around it, and rank 2 around it with views."""
+    """Rank 0 records a gradient, rank 1 does not, and rank 2 does not and passes views."""
 
     def body(comm):
         replicated = []
@@ -44,21 +45,29 @@ def test_ranks_may_differ_in_path_and_strides(ranks, backend, dtype, tolerance):
     assert all(other == first for other in others)
 
 
-def test_calls_without_gradients_skip_the_dispatcher(ranks):
-    def operators(case, inputs):
+class Looking(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
+
+
+def test_eager_calls_skip_the_dispatcher_and_give_its_results(ranks):
+    def run(case, rank):
+        inputs = own(case.inputs(torch.float32), rank)
         with torch.autograd.profiler.profile() as profile:
-            case.sharded(*inputs)
-        return {event.name for event in profile.function_events if "tpcomm::" in event.name}
+            results = as_tuple(case.sharded(*inputs))
+            grads = torch.autograd.grad(sum(out.square().sum() for out in results), inputs)
+        return any("tpcomm::" in event.name for event in profile.function_events), results, grads
 
     def body(comm):
-        for name in ("all_reduce", "linear_all_reduce", "all_gather_linear"):
-            case = cases(1)[name]
-            inputs = [torch.nn.Parameter(x) for x in own(case.inputs(torch.float32), 0)]
-            assert operators(case, inputs) == {f"tpcomm::{name}"}
-            with torch.no_grad():
-                assert not operators(case, inputs)
+        for name, case in cases(2).items():
+            dispatched, *eager = run(case, comm.rank)
+            assert not dispatched, name
+            with Looking():
+                dispatched, *expected = run(case, comm.rank)
+            assert dispatched, name
+            assert_close(eager, expected, rtol=0, atol=0)
 
-    ranks.run(1, body)
+    ranks.run(2, body)
 
 
 def test_autocast_gives_the_dtypes_of_the_plain_definition(ranks):

@@ -42,10 +42,8 @@ def all_reduce_grad(x: Tensor, *, comm: CommLike = None) -> Tensor:
     Backward: the gradient is summed over the ranks.
     """
     comm = resolve(comm)
-    if not needs_grad(x):
+    if not needs_grad(x) or runs_directly(x):
         return x
-    if runs_directly():
-        return _SumGrad.apply(x, comm)
     return _all_reduce_grad_op(x, place_of(comm))
 
 
@@ -97,19 +95,6 @@ def scatter(x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = No
         return _scatter(x, dim, sizes, comm)
     dim = wrap_dim(dim, x.ndim)
     return _scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), place_of(comm))
-
-
-class _SumGrad(torch.autograd.Function):
-    """Eager `all_reduce_grad`. It returns a view, where an ordered operator has to copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, comm: Communicator) -> Tensor:
-        ctx.options = (place_of(comm),)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        return _all_reduce_grad_backward(ctx, grad)
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -167,6 +152,7 @@ _all_reduce_grad_op = define(
     lambda x, comm: _copy(x),
     _fake_same,
     _all_reduce_grad_backward,
+    eager_kernel=lambda x, comm: x,  # an ordered operator has to copy
 )
 _all_gather_op = define(
     "all_gather(Tensor x, int dim, SymInt[] sizes, str grad, int[] comm) -> Tensor",

@@ -10,6 +10,8 @@ from torch.compiler import is_compiling
 from tpcomm.communicator import Communicator
 from tpcomm.registry import from_handle
 from tpcomm.torch_private import (
+    bare_apply,
+    in_autocast,
     in_dispatch_mode,
     in_forward_ad,
     in_functorch,
@@ -44,7 +46,7 @@ def runs_directly(*tensors: Tensor | None) -> bool:
     """
     if in_forward_ad(tensors):  # the operators would drop the tangent without a word
         raise NotImplementedError("tpcomm's operations have no forward-mode derivatives")
-    if is_compiling() or in_dispatch_mode() or in_functorch() or in_jit_trace():
+    if _is_tracing():
         return False
     recording = _grad_enabled()
     for x in tensors:
@@ -57,6 +59,11 @@ def runs_directly(*tensors: Tensor | None) -> bool:
         if recording and x.requires_grad:
             return False
     return True
+
+
+def _is_tracing() -> bool:
+    """Whether anything but autograd looks on. All of these see operators only."""
+    return bool(is_compiling() or in_dispatch_mode() or in_functorch() or in_jit_trace())
 
 
 def needs_grad(x: Tensor) -> bool:
@@ -80,23 +87,69 @@ def define(
     fake: Callable,
     backward: Callable | None = None,
     setup_context: Callable = _keep_options,
+    *,
+    eager_kernel: Callable | None = None,
 ) -> Callable:
-    """An operator whose last argument is a `Place`, which `kernel` gets as a communicator.
+    """Registers an operator, and gives the function that calls it.
 
-    Its ordered effect stops a compiler from dropping, merging or moving a call.
+    Its ordered effect stops a compiler from dropping, merging or moving a call. Where only autograd
+    looks on, the function skips the dispatcher, which costs many times a small collective.
+
+    Args:
+        schema: Tensors come first, and a `Place` last.
+        kernel: Takes the same arguments, with a communicator for the `Place`.
+        fake: Gives outputs of the right shapes, for tracing.
+        backward, setup_context: As for `torch.library.register_autograd`. Both ways use them.
+        eager_kernel: Replaces `kernel` outside the dispatcher, where it may return its input.
     """
-
-    def run(*args: Any) -> Any:
-        with without_view_tracking(), without_autocast():
-            return kernel(*args[:-1], comm_at(args[-1]))
+    run = _below_autograd(kernel)
 
     name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, run, "CompositeExplicitAutograd")
     qualified = f"tpcomm::{name}"
     ordered = keep_in_order(_library, qualified)
     torch.library.register_fake(qualified, fake if ordered else _refuse_tracing, lib=_library)
-    if backward is not None:
-        torch.library.register_autograd(
-            qualified, backward, setup_context=setup_context, lib=_library
-        )
-    return getattr(torch.ops.tpcomm, name).default
+    operator = getattr(torch.ops.tpcomm, name).default
+    if backward is None:
+        return operator
+    torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_library)
+    eager = _autograd_function(
+        name, _below_autograd(eager_kernel or kernel), backward, setup_context
+    )
+    tensors = schema.partition("->")[0].count("Tensor")
+
+    def call(*args: Any) -> Any:
+        if _is_tracing():
+            return operator(*args)
+        for x in args[:tensors]:
+            if x is not None and (type(x) not in _PLAIN or x.is_meta):
+                return operator(*args)
+        return eager(*args)
+
+    return call
+
+
+def _below_autograd(kernel: Callable) -> Callable:
+    """`kernel` as an operator's body: its operands are already cast, and its result is no view."""
+
+    def run(*args: Any) -> Any:
+        comm = from_handle(args[-1][0])
+        with without_view_tracking():
+            if not in_autocast():
+                return kernel(*args[:-1], comm)
+            with without_autocast():
+                return kernel(*args[:-1], comm)
+
+    return run
+
+
+def _autograd_function(
+    name: str, run: Callable, backward: Callable, setup_context: Callable
+) -> Callable:
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return bare_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))
