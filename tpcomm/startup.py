@@ -1,7 +1,6 @@
 """`tpcomm.init`: find the other ranks, choose a device and a backend, and open a communicator."""
 
 import contextlib
-import os
 import sys
 import weakref
 
@@ -14,6 +13,7 @@ from tpcomm.bootstrap.job import Job, checked_place, find_job
 from tpcomm.bootstrap.rendezvous import GivenStore
 from tpcomm.communicator import Communicator
 from tpcomm.registry import offer_default
+from tpcomm.switches import switched_on
 from tpcomm.torch_private import group_named
 from tpcomm.transports.backends import BACKENDS, open_transports
 
@@ -36,6 +36,7 @@ def init(
     timeout: float = DEFAULT_TIMEOUT,
     check: bool = False,
     group: torch_groups.TorchGroup | None = None,
+    pin: bool = False,
 ) -> Communicator:
     """Collective. Open a communicator, which becomes the default unless one is open.
 
@@ -52,6 +53,8 @@ def init(
         check: Compare every call across the ranks, as shm always does. TPCOMM_CHECK=1 sets it too.
         group: A torch `ProcessGroup` or 1-D `DeviceMesh`. Only its ranks take part, in its order.
             The device is then by default the mesh's, or the current GPU for a group on NCCL.
+        pin: Confine each rank to cores of its own, by NUMA node and shared cache, and give torch a
+            thread for each. Load the weights afterwards. TPCOMM_PIN=1 sets it too.
 
     Returns:
         The communicator. It is closed at exit, or by leaving a `with` block.
@@ -64,9 +67,11 @@ def init(
     if group is None:
         wanted = checked_options(backend, device, timeout)
         job = find_job(rendezvous, rank, world_size, job_id, timeout)
-        comm = open_job(job, backend, wanted, timeout, check, fit_threads=True)
+        comm = open_job(job, backend, wanted, timeout, check, fit_threads=True, pin=pin)
     elif (rendezvous, rank, world_size, job_id) != (None,) * 4:
         raise ValueError("group takes the place of rendezvous, rank, world_size and job_id")
+    elif pin:
+        raise ValueError("pin needs all of a host's ranks: pass it to an init without group")
     else:
         device = torch_groups.mesh_device_type(group) if device is None else device
         comm = _open_group(torch_groups.process_group_of(group), backend, device, timeout, check)
@@ -154,22 +159,34 @@ def checked_options(backend: str, device: DeviceLike, timeout: float) -> torch.d
 
 
 def open_job(
-    job: Job, backend: str, device: torch.device, timeout: float, check: bool, *, fit_threads: bool
+    job: Job,
+    backend: str,
+    device: torch.device,
+    timeout: float,
+    check: bool,
+    *,
+    fit_threads: bool,
+    pin: bool = False,
 ) -> Communicator:
-    check = bool(check) or os.environ.get("TPCOMM_CHECK", "").lower() not in ("", "0", "false")
+    """Collective. `fit_threads` and `pin` are for a job that has all of a host's ranks."""
+    check = bool(check) or switched_on("TPCOMM_CHECK")
+    pin = bool(pin) or (fit_threads and devices.pin_by_default())
     terms = {
         "tpcomm version": sys.modules["tpcomm"].__version__,  # the package imports this module
         "torch version": ".".join(torch.__version__.split(".")[:2]),
         "backend": backend,
         "device type": device.type,
         "check setting": check,
+        "pin setting": pin,
         "use of MPI": job.in_mpi_order,
     }
     group = handshake(job.rendezvous, Claim(job.rank, job.size, job.job_id, terms), float(timeout))
     comm = None
     try:
+        if pin:
+            devices.pin_ranks(group)
         if fit_threads:  # MKL gives torch one thread under mpirun, however many cores are free
-            devices.fit_threads(group, may_raise=job.in_mpi_order)
+            devices.fit_threads(group, may_raise=job.in_mpi_order, pinned=pin)
         if device.type == "cuda":
             device = devices.local_gpu(group) if device.index is None else device
             torch.cuda.set_device(device)

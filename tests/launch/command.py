@@ -93,7 +93,11 @@ def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\n").encode())
 
 
-def run_program(folder, *words, env=None):
+def start_program(folder, *words, env=None):
     """Any other program, with the same care."""
     words = [*map(str, words)]
-    return Command(folder, prepare=lambda: os.execvp(words[0], words), env=env).finish()
+    return Command(folder, prepare=lambda: os.execvp(words[0], words), env=env)
+
+
+def run_program(folder, *words, env=None):
+    return start_program(folder, *words, env=env).finish()

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch import slurm
+from tests.launch import member, slurm
 from tests.launch.command import Result, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.skipif(bool(slurm.missing()), reason=str(slurm.missing()))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(slurm.missing()), reason=str(slurm.missing())),
+]
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +78,21 @@ def test_a_benchmark(node, tmp_path):
     assert result.status == 0, result.err
     results = json.loads(path.read_text())
     assert len({row["contender"] for row in results["rows"] if row["timing"]["calls"]}) >= 2
+
+
+def test_a_command_typed_into_an_interactive_step_is_a_job_of_its_own(node, tmp_path):
+    program = f"{sys.executable} {member.__file__} >>{tmp_path}/out"
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, f"{program}; srun --overlap -n2 {program} </dev/null; exit\n".encode())
+    shell = [*node, "srun", "-n4", "--pty", "sh"]
+    subprocess.run(shell, stdin=terminal, stdout=terminal, check=True, timeout=240)
+    os.close(keyboard), os.close(terminal)
+    shown = (tmp_path / "out").read_text()
+    assert sorted(re.findall(r"rank \d: \d", shown)) == ["rank 0: 1", "rank 0: 3", "rank 1: 3"]
+
+
+def test_a_rank_that_the_batch_script_exported_is_refused(node):
+    exported = ["env", "RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500"]
+    job = [*node, *exported, "srun", "--kill-on-bad-exit", "-n2", sys.executable, member.__file__]
+    done = subprocess.run(job, capture_output=True, text=True, timeout=240)
+    assert done.returncode != 0 and "unset RANK and WORLD_SIZE" in done.stderr

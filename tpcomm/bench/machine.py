@@ -17,7 +17,8 @@ from torch import Tensor
 
 from tpcomm import kernels
 from tpcomm.bench.measure import Contender, compare
-from tpcomm.bootstrap import host
+from tpcomm.bootstrap import host, topology
+from tpcomm.bootstrap.devices import confine
 from tpcomm.build import build_info
 from tpcomm.communicator import Communicator
 
@@ -58,19 +59,13 @@ def host_cpus(comm: Communicator) -> list[int]:
 def on_cpus(cpus: Sequence[int]) -> Iterator[None]:
     """Lends this rank all of `cpus`, for a one-process baseline, while the other ranks wait."""
     own, threads = os.sched_getaffinity(0), torch.get_num_threads()
-    _confine(cpus)
-    torch.set_num_threads(len(host.physical_cores()))
+    confine(cpus)
+    torch.set_num_threads(len(topology.cores_of()))
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        _confine(sorted(own))
-
-
-def _confine(cpus: Sequence[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), cpus)
+        confine(own)
 
 
 def read_bandwidth(comm: Communicator) -> float:

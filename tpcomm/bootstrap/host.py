@@ -64,15 +64,6 @@ def _cpu_cgroups(mount: Path, membership: Path) -> Iterator[Path]:
                 yield from (mount / name / folder for folder in (own, *own.parents))
 
 
-def physical_cores() -> list[list[int]]:
-    """The CPUs that this process may use, with the hardware threads of each core together."""
-    cores: dict[str, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
-    return list(cores.values())
-
-
 def cpu_claim() -> Share:
     """The CPUs go as a hexadecimal mask, since all ranks' claims must fit in one store value."""
     return {"cpus": cpu_mask(os.sched_getaffinity(0)), "quotas": cpu_quotas()}

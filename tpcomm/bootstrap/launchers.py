@@ -70,6 +70,11 @@ def check_alone(env: Variables = os.environ) -> None:
         return
 
 
+def set_one_thread(env: Variables = os.environ) -> bool:
+    """Whether OMP_NUM_THREADS has the value that torchrun gives it when the user sets none."""
+    return "TORCHELASTIC_RUN_ID" in env and env.get("OMP_NUM_THREADS") == "1"
+
+
 def local_variables(rank: int, size: int, port: int, job_id: str) -> dict[str, str]:
     """What `-n` tells each rank. It is what torchrun would, so torch.distributed can start too."""
     return {

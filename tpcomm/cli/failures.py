@@ -1,7 +1,6 @@
 """How a command tells its user what went wrong."""
 
 import contextlib
-import os
 import sys
 import time
 import traceback
@@ -10,6 +9,7 @@ import typer
 
 from tpcomm.bootstrap import launchers
 from tpcomm.errors import CommError
+from tpcomm.switches import switched_on
 
 # Their message is enough. Any other error is a bug, and gets its traceback.
 EXPECTED = (ValueError, OSError, ImportError, CommError, typer.BadParameter)
@@ -37,7 +37,7 @@ def explain(error: BaseException) -> str:
 
 def show(error: BaseException, where: str = "") -> None:
     """In one write, so that no other rank's output lands inside it."""
-    if isinstance(error, EXPECTED) and not os.environ.get(TRACEBACK_VARIABLE):
+    if isinstance(error, EXPECTED) and not switched_on(TRACEBACK_VARIABLE):
         text = f"error: {explain(error)}\n"
     else:
         text = "".join([f"{where} failed:\n" if where else "", *traceback.format_exception(error)])

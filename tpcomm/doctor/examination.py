@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed import HashStore, PrefixStore, Store
 
 from tpcomm import startup
-from tpcomm.bootstrap import launchers, mpi
+from tpcomm.bootstrap import devices, launchers, mpi
 from tpcomm.bootstrap.channel import client
 from tpcomm.bootstrap.handshake import Claim, handshake
 from tpcomm.bootstrap.job import Job, find_job
@@ -16,7 +16,7 @@ from tpcomm.bootstrap.rendezvous import GivenStore
 from tpcomm.communicator import Communicator
 from tpcomm.doctor import advice
 from tpcomm.doctor.child import Notes, Tell, attempt, watch
-from tpcomm.doctor.facts import tell_facts
+from tpcomm.doctor.facts import placement, tell_facts
 from tpcomm.doctor.links import probe_links
 from tpcomm.doctor.trial import try_backend
 from tpcomm.transports.backends import BACKENDS
@@ -89,10 +89,14 @@ class _Examination:
 
         self.job = job = find_job(options.rendezvous, None, None, None, options.timeout)
         tell(rank=job.rank, size=job.size, rendezvous=str(job.rendezvous) if job.size > 1 else None)
-        claim = Claim(job.rank, job.size, job.job_id, {"command": f"doctor {options.backend}"})
+        terms = {"command": f"doctor {options.backend}", "pin setting": devices.pin_by_default()}
+        claim = Claim(job.rank, job.size, job.job_id, terms)
         self.group = group = handshake(job.rendezvous, claim, options.timeout)
         group.timeout += _EXCHANGE_SLACK
         tell(stage="control")
+        if devices.pin_by_default():
+            devices.pin_ranks(group)
+            facts |= placement()
         ranks = group.exchange("facts", {"rank": job.rank, "address": group.address, **facts})
         tell(ranks=ranks)
         self.has_gpus = options.device != "cpu" and all(rank.get("gpus") for rank in ranks)

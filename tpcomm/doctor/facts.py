@@ -3,10 +3,11 @@
 import os
 import platform
 import socket
+from typing import Any
 
 import torch
 
-from tpcomm.bootstrap import addresses, host, launchers
+from tpcomm.bootstrap import addresses, host, launchers, topology
 from tpcomm.build import build_info
 from tpcomm.doctor.child import Tell
 
@@ -23,7 +24,7 @@ def tell_facts(tell: Tell) -> None:
     tell(
         stage="reading the build",
         host=socket.gethostname(),
-        cpus=len(os.sched_getaffinity(0)),
+        **placement(),
         cpu_quota=min(host.cpu_quotas().values(), default=None),
         interfaces=addresses.interfaces(),
         settings={name: os.environ[name] for name in os.environ if name.startswith(_SETTINGS)},
@@ -35,6 +36,12 @@ def tell_facts(tell: Tell) -> None:
     tell(stage="listing the GPUs", versions=versions)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     tell(gpus=[torch.cuda.get_device_name(index) for index in range(count)])
+
+
+def placement() -> dict[str, Any]:
+    cpus = sorted(os.sched_getaffinity(0))
+    nodes = sorted({core.node for core in topology.cores_of(cpus)})
+    return {"cpus": len(cpus), "cpu_list": cpus, "numa_nodes": nodes}
 
 
 def _nccl_version(code: int | None) -> str | None:

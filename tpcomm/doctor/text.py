@@ -1,5 +1,6 @@
 """The report, for people. Everything from a host or a library goes in as plain text."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,10 @@ from tpcomm.doctor.examination import Report
 from tpcomm.doctor.trial import BANDWIDTH_BYTES, LATENCY_BYTES
 
 _STYLES = {"right": "green", "wrong": "bold red", "failed": "red", "skipped": "dim"}
+_SPANNING = (
+    "its CPUs span NUMA nodes, so some of its weights will be in far memory. On CPUs, run at least "
+    "one rank for each node, with -n or with TPCOMM_PIN=1"
+)
 
 
 def print_report(report: Report) -> None:
@@ -93,10 +98,21 @@ def _host_table(ranks: list[dict[str, Any]]) -> Table:
         quota = f" (quota {facts['cpu_quota']:g})" if facts.get("cpu_quota") else ""
         gpus = ", ".join(facts.get("gpus", [])) or "none"
         problem = f"; failed while {facts['problem']}" if "problem" in facts else ""
-        rows.append(
-            (f"Rank {facts['rank']}", f"CPUs: {facts.get('cpus')}{quota}; GPUs: {gpus}{problem}")
-        )
+        cpus, nodes = _ranges(facts.get("cpu_list", [])), _ranges(facts.get("numa_nodes", []))
+        placement = f"CPUs: {cpus}{quota}; NUMA nodes: {nodes}"
+        rows.append((f"Rank {facts['rank']}", f"{placement}; GPUs: {gpus}{problem}"))
+    if spanning := [
+        f"rank {each['rank']}" for each in ranks if len(each.get("numa_nodes", ())) > 1
+    ]:
+        rows.append(("Warning", f"{name_ranks(spanning)}: {_SPANNING}"))
     return _grid(rows)
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Sorted numbers as Linux lists CPUs: "0-3,8"."""
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans) or "unknown"
 
 
 def _backend_table(report: Report) -> Table:
