@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tpcomm.work import Lane
+from tpcomm.work import UnseenFailures, WorkQueue
 
 GPU = torch.device("cuda", 1)
 
@@ -39,23 +39,29 @@ class Cuda(threading.local):
     Event, Stream = Event, Stream
 
     def __init__(self, defaults):
-        self.streams, self.device = dict(defaults), torch.device("cuda", 0)
+        self.streams, self.current = dict(defaults), torch.device("cuda", 0)
 
     def set_device(self, device):
-        self.device = device
+        self.current = device
+
+    @contextmanager
+    def device(self, device):
+        before, self.current = self.current, device
+        yield
+        self.current = before
 
     def current_stream(self, device=None):
-        return self.streams[device or self.device]
+        return self.streams[device or self.current]
 
     def is_current_stream_capturing(self):
         return self.current_stream().capturing
 
     @contextmanager
     def stream(self, stream):
-        before = self.streams, self.device
-        self.streams, self.device = {**self.streams, stream.device: stream}, stream.device
+        assert self.current == stream.device, "leaving would make a context on the thread's GPU"
+        before, self.streams = self.streams, {**self.streams, stream.device: stream}
         yield
-        self.streams, self.device = before
+        self.streams = before
 
 
 class CudaTensor:
@@ -65,6 +71,10 @@ class CudaTensor:
         self.used_on = stream
 
 
+def new_queue(blocks_host=False):
+    return WorkQueue(UnseenFailures(lambda: None), Stream, blocks_host)
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     stand_in = Cuda({each: Stream(each) for each in (torch.device("cuda", 0), GPU)})
@@ -72,30 +82,31 @@ def cuda(monkeypatch):
     return stand_in
 
 
-@pytest.mark.parametrize("through_host", [False, True])
-def test_a_call_runs_between_two_points_of_the_stream_of_its_own_gpu(cuda, through_host):
-    lane, x, caller = Lane(set(), through_host), CudaTensor(), cuda.current_stream(GPU)
-    used = lane.submit(cuda.current_stream, [x]).wait()
-    lane.close()
+@pytest.mark.parametrize("blocks_host", [False, True])
+def test_a_call_runs_between_two_points_of_the_stream_of_its_own_gpu(cuda, blocks_host):
+    queue, x, caller = new_queue(blocks_host), CudaTensor(), cuda.current_stream(GPU)
+    used = queue.submit(cuda.current_stream, [x]).wait()
+    queue.close()
     assert used is x.used_on and used.device == GPU
     assert used.after == [caller] and caller.after == [used]
 
 
 def test_a_call_through_the_host_does_not_hold_up_the_caller(cuda):
-    lane, received = Lane(set(), through_host=True), threading.Event()
-    sending = lane.submit(lambda: received.wait(20), [CudaTensor()])
+    queue, received = new_queue(blocks_host=True), threading.Event()
+    sending = queue.submit(lambda: received.wait(20), [CudaTensor()])
     received.set()
     assert sending.wait()
-    lane.close()
+    queue.close()
 
 
 def test_a_capture_waits_only_for_calls_of_the_same_capture(cuda):
-    lane, caller = Lane(set()), cuda.current_stream(GPU)
+    queue, caller = new_queue(), cuda.current_stream(GPU)
     caller.capturing = True
-    used = lane.submit(cuda.current_stream, [CudaTensor()]).future.result()
-    lane.drain()
+    used = queue.submit(cuda.current_stream, [CudaTensor()]).future.result()
+    queue.drain()
     assert caller.after == [used]
 
+    queue.is_drained = False
     used.capturing = False  # that capture has ended, and the caller has begun another
-    lane.drain()
+    queue.drain()
     assert caller.after == [used]

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from tpcomm.dispatch import Dispatcher
 from tpcomm.sharding import Parts, checked_sizes
 from tpcomm.transports import operands
 from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport
+from tpcomm.transports.calls import QueueKey
 from tpcomm.transports.timed import Stopwatch
 
 Sizes = Sequence[int] | None
@@ -287,16 +288,21 @@ class Communicator:
             async_op: Return at once, with a `Work` whose `wait` gives the result.
         """
         self._dispatcher.check_open()
-        self._transport.raise_if_failed()
+        if self._dispatcher.cpu is not self._transport:
+            self._transport.raise_if_failed()
         return self._dispatcher.issue(self._dispatcher.cpu.barrier, [], async_op)
 
-    def synchronize(self) -> None:
-        """Wait for this rank's collectives, by the deadline, and raise if one of them failed.
+    def synchronize(self, *, messages: bool = True) -> None:
+        """Wait for this rank's calls, by the deadline, and raise if one of them failed.
 
-        On a GPU a call returns before it has run, so this is the verdict on its result.
+        This is the verdict on calls that returned before they had run: those on a GPU, and those
+        with `async_op` that nothing has waited for.
+
+        Args:
+            messages: Also wait for asynchronous sends and receives. A library passes False, since
+                its caller may have a receive pending.
         """
-        self._dispatcher.check_open()
-        self._dispatcher.issue(self._transport.synchronize, [], False)
+        self._dispatcher.synchronize(messages)
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Collective. Share a setting, a status or another small fact.
@@ -372,24 +378,66 @@ class Communicator:
         self._closing.callback(callback)
 
     def close(self) -> None:
-        """Finish the calls in flight and free everything. Closing twice is harmless."""
-        self.__exit__(None)
+        """Finish the calls in flight and free everything. Closing twice is harmless.
+
+        Raises:
+            CommError: If a call failed, and nothing has raised that yet. All is freed even so.
+        """
+        self._close(None, raises=True)
 
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, error_type: type | None, *_: object) -> None:
+    def __exit__(self, error_type: type | None, error: object = None, *_: object) -> None:
+        if error_type is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self.close()
+        else:  # after an error, the peers may never complete the calls in flight
+            self._close(0, raises=False)
+
+    def _close(self, grace: float | None, *, raises: bool) -> None:
         if registry.remove(self.handle):
             try:
                 self._closing.close()
-            finally:  # after an error, the peers may never complete the calls in flight
-                self._dispatcher.close(finish_calls=error_type is None)
+            finally:
+                self._dispatcher.close(grace, raises=raises)
 
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size}, {self.backend}, {self.device})"
 
     def __deepcopy__(self, memo: dict) -> "Communicator":
         return self  # a copied model stays on the same ranks
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle a Communicator, or a sharded model, which holds one and only this "
+            "rank's shards: use tpcomm.save, or pickle tpcomm.full_state_dict(model)"
+        )
+
+    def issue(
+        self,
+        call: Callable[[], Any],
+        tensors: Sequence[Tensor],
+        async_op: bool,
+        queue: QueueKey = None,
+        *,
+        optional: bool = False,
+    ) -> Any:
+        """For layers above: run several blocking calls of this communicator as one call.
+
+        Args:
+            call: Makes those calls, which all belong to `queue`.
+            tensors: Those that it touches.
+            async_op: Return at once, with a `Work` whose `wait` gives the result.
+            queue: None for collectives; else `("send", peer)` or `("recv", peer)`.
+            optional: `close` drops that queue's calls, and only `wait` raises their failures.
+
+        Returns:
+            What `call` returns.
+        """
+        self._dispatcher.check_open()
+        if optional:
+            self._dispatcher.queue(queue).is_optional = True
+        return self._dispatcher.issue(call, tensors, async_op, queue)
 
     def transport_for(self, x: Tensor) -> Transport:
         """For fused ops: the transport of `x`, with earlier asynchronous collectives ordered."""

@@ -1,7 +1,7 @@
 """Sends a communicator's call to the right transport, now or behind earlier asynchronous calls."""
 
+import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.errors import CommError
 from tpcomm.torch_private import mark_written
 from tpcomm.transports import operands
 from tpcomm.transports.base import NO_SHORTCUTS, Transport
+from tpcomm.transports.calls import QueueKey
 from tpcomm.transports.timed import Stopwatch, timed
-from tpcomm.work import Lane
+from tpcomm.work import UnseenFailures, WorkQueue
 
 T = TypeVar("T")
 
-# Collectives share the queue None. Each direction and peer has its own, so that two ranks can both
-# start a send before either receives.
-QueueKey = tuple[str, int] | None
+_SILENT_SECONDS = 5.0  # a close that waits longer says what for
 
 
 class Dispatcher:
@@ -36,21 +36,26 @@ class Dispatcher:
         self.closed = False
         # What a blocking call tries first. `_choose_shortcuts` alone decides when it may.
         self.shortcuts = transport.shortcuts
-        self._choosing = threading.Lock()
-        self._outstanding: set[Lane] = set()
-        self._lanes: dict[QueueKey, Lane] = defaultdict(
-            lambda: Lane(self._outstanding, through_host=cpu is transport)
-        )
+        self._lock = threading.RLock()
+        self._failures = UnseenFailures(self._choose_shortcuts)
+        self._queues: dict[QueueKey, WorkQueue] = {}  # replaced, never changed: any thread reads it
+        # What can be captured only enqueues work. The rest, such as a comparison of calls, waits.
+        self._blocks_host = cpu is transport or not transport.capabilities.capturable
 
     def _choose_shortcuts(self) -> None:
-        """A shortcut skips the queues, so it would overtake an asynchronous call."""
-        with self._choosing:
-            barred = self.closed or self._outstanding
+        """A shortcut skips the queue, so it would overtake an asynchronous collective."""
+        with self._lock:
+            queue = self._queues.get(None)
+            barred = self.closed or self._failures or (queue and not queue.is_drained)
             self.shortcuts = NO_SHORTCUTS if barred else self.transport.shortcuts
 
     def check_open(self) -> None:
-        if self.closed:
+        """Raise once it is closed, except for the steps of a call that `close` is finishing."""
+        if self.closed and not self._is_caller_inside():
             raise CommError("the communicator is closed, or was inherited through a fork")
+
+    def _is_caller_inside(self) -> bool:
+        return any(queue.is_caller_inside() for queue in self._queues.values())
 
     def route(self, x: Tensor) -> Transport:
         """The transport that carries `x`. Raises if none does."""
@@ -73,11 +78,26 @@ class Dispatcher:
     ) -> Any:
         """The result of `call`, or a `Work` for it. `tensors` are those that it touches."""
         if async_op:
-            work = self._lanes[queue].submit(call, tensors)
+            work = self.queue(queue).submit(call, tensors)
             self._choose_shortcuts()
             return work
+        if not self._queues:
+            return call()
         self.drain(queue)
-        return call()
+        try:
+            return call()
+        except CommError as error:
+            if not self._is_caller_inside():
+                self._failures.mark_seen(error)
+            raise
+
+    def queue(self, key: QueueKey) -> WorkQueue:
+        """The queue of that key, which is made at its first use."""
+        with self._lock:
+            if key not in self._queues:
+                made = WorkQueue(self._failures, self.transport.new_stream, self._blocks_host)
+                self._queues = {**self._queues, key: made}
+            return self._queues[key]
 
     def issue_in_place(
         self,
@@ -92,11 +112,24 @@ class Dispatcher:
         mark_written((x,))
         return self.issue(lambda: operands.update(x, update), [x, *inputs], async_op, queue)
 
-    def drain(self, queue: QueueKey = None) -> None:
-        """Order the caller's next call after the asynchronous calls in `queue`."""
-        if self._outstanding and self._lanes.get(queue) in self._outstanding:
-            self._lanes[queue].drain()
+    def drain(self, key: QueueKey = None) -> None:
+        """Order the caller's next call after that queue's. Raises what has ended the transport."""
+        if (queue := self._queues.get(key)) and not queue.is_drained:
+            queue.drain()
             self._choose_shortcuts()
+        if self._failures and not self._is_caller_inside():
+            self._failures.raise_first(CommError)
+
+    def synchronize(self, messages: bool) -> None:
+        """Wait for the collectives, and for `messages` too. Raises any call's unseen failure."""
+        self.check_open()
+        for key in self._queues if messages else ():
+            self.drain(key)
+        self.issue(self.transport.synchronize, [], False)
+        if self.cpu is not self.transport:
+            self.cpu.raise_if_failed()
+        if self._failures:
+            self._failures.raise_first()
 
     @contextmanager
     def timed(self) -> Iterator[Stopwatch]:
@@ -114,14 +147,54 @@ class Dispatcher:
         """Refuse all later calls, and free nothing. It takes no lock, so a forked child may."""
         self.closed, self.shortcuts = True, NO_SHORTCUTS
 
-    def close(self, *, finish_calls: bool) -> None:
+    def close(self, grace: float | None, *, raises: bool) -> None:
+        """Give the calls in flight `grace` seconds, or for None their deadlines; then free all.
+
+        With `raises`, a call that is cut short or has failed unseen is raised. Without, the program
+        has an error of its own, which an unseen failure may explain, so that is logged.
+        """
         self.disown()
         with ExitStack() as closing:  # last first, and each whatever the others raise
             closing.callback(self.transport.group.close)
-            for lane in self._lanes.values():
-                closing.callback(lane.close)
+            for queue in self._queues.values():
+                closing.callback(queue.close)
             if self.cpu is not self.transport:
                 closing.callback(self.cpu.close)
             closing.callback(self.transport.close)
-            for lane in list(self._outstanding) if finish_calls else ():
-                lane.drain()
+            if self._is_caller_inside():  # that call is about to raise
+                return
+            unfinished = self._finish(grace)
+            if unfinished:
+                self.transport.abort()
+            try:
+                self._failures.raise_first()
+            except Exception as error:
+                if raises:
+                    raise
+                logging.getLogger("tpcomm").error("tpcomm: an asynchronous call failed: %s", error)
+            if unfinished and raises:
+                raise CommError(f"{self._describe(unfinished)} had not finished after {grace:g} s")
+
+    def _finish(self, grace: float | None) -> list[QueueKey]:
+        """Wait for the calls in flight. Gives the keys of the queues that still have some."""
+        queues = {key: queue for key, queue in self._queues.items() if not queue.is_optional}
+        if grace is not None:
+            for _ in Deadline(grace).polls():
+                if not (busy := [key for key, queue in queues.items() if not queue.is_idle()]):
+                    break
+            return busy
+        for key, queue in queues.items():
+            if not queue.join(_SILENT_SECONDS):
+                logging.getLogger("tpcomm").warning(
+                    "tpcomm: closing waits for %s, which no rank has matched yet; the timeout is "
+                    "%g s",
+                    self._describe([key]),
+                    self.transport.group.timeout,
+                )
+            queue.drain()
+        return []
+
+    def _describe(self, keys: Sequence[QueueKey]) -> str:
+        group, words = self.transport.group, {"send": "send to", "recv": "receive from"}
+        kinds = [f"{words[k[0]]} {group.describe([k[1]])}" if k else "collective" for k in keys]
+        return f"an asynchronous {' and '.join(kinds)} on {group.describe([group.rank])}"

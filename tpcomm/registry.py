@@ -2,18 +2,22 @@
 
 import atexit
 import itertools
+import logging
 import os
-import sys
-from contextlib import ExitStack
 from typing import Any, Protocol
 
+from tpcomm._C import fail_at_exit
+from tpcomm.bootstrap import exit_status
 from tpcomm.errors import CommError
+
+# For the calls in flight after `sys.exit`, whose status is unknown: it may well be a failure.
+EXIT_GRACE_SECONDS = 3.0
 
 
 class Registered(Protocol):
     """What the registry needs of a `Communicator`, which imports this module."""
 
-    def __exit__(self, error_type: type | None, *_: object) -> None: ...
+    def _close(self, grace: float | None, *, raises: bool) -> None: ...
 
     def _disown(self) -> None: ...
 
@@ -27,6 +31,7 @@ _inherited: list[Registered] = []
 
 def add(comm: Registered) -> int:
     """Keep `comm` until it is removed, and close it at exit. Gives its handle."""
+    exit_status.watch()
     handle = next(_handles)
     _open[handle] = comm
     return handle
@@ -42,6 +47,7 @@ def remove(handle: int) -> bool:
 
 
 def from_handle(handle: int) -> Any:
+    """The open communicator of that handle. Raises `CommError` if it is closed."""
     if handle not in _open:
         raise CommError("the communicator of this operation is closed")
     return _open[handle]
@@ -55,9 +61,18 @@ def offer_default(comm: Registered) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    with ExitStack() as closing:
-        for comm in _open.values():
-            closing.callback(comm.__exit__, getattr(sys, "last_type", None))
+    """Close what the program left open. A failure that nothing has raised fails the program."""
+    crashed = exit_status.has_crashed()
+    grace = 0 if crashed else None if exit_status.has_run_to_its_end() else EXIT_GRACE_SECONDS
+    for comm in reversed(list(_open.values())):
+        try:
+            comm._close(grace, raises=not crashed)
+        except (Exception, KeyboardInterrupt) as error:
+            logging.getLogger("tpcomm").error(
+                "tpcomm: at exit, %s: %s", type(error).__name__, error
+            )
+            fail_at_exit()
+            grace = 0
 
 
 def _disown_all() -> None:

@@ -1,26 +1,87 @@
-"""Calls made with `async_op=True`."""
+"""Calls made with `async_op=True`: their handles, the queue that runs them, and their failures."""
 
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from tpcomm.errors import CommError
+
 T = TypeVar("T")
 
 
-class Work(Generic[T]):
-    """A call in flight. Leave its tensors alone until `wait` has returned."""
+class UnseenFailures:
+    """The errors of a communicator's asynchronous calls that the program has not been given.
 
-    def __init__(self, future: Future[T], finished: "torch.cuda.Event | None" = None) -> None:
-        self.future = future
+    A `CommError` ends the communicator, so all those after the first only repeat it. Once the
+    program has seen any of them, it has seen them all.
+    """
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._errors: list[Exception] = []
+        self._end_was_seen = False
+        self._lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._errors)
+
+    def add(self, error: Exception) -> None:
+        with self._lock:
+            if not (self._end_was_seen and isinstance(error, CommError)):
+                self._errors.append(error)
+        self._on_change()
+
+    def mark_seen(self, error: BaseException) -> None:
+        with self._lock:
+            self._end_was_seen |= isinstance(error, CommError)
+            self._errors = [
+                each
+                for each in self._errors
+                if each is not error and not (self._end_was_seen and isinstance(each, CommError))
+            ]
+        self._on_change()
+
+    def raise_first(self, kind: type[Exception] = Exception) -> None:
+        """Raise the oldest error of that kind, if there is one. It then counts as seen."""
+        for error in self._errors:
+            if isinstance(error, kind):
+                self.mark_seen(error)
+                raise error
+
+
+class Work(Generic[T]):
+    """A call in flight. Leave its tensors alone until `wait` has returned.
+
+    If the call fails and nothing waits for it, the communicator's `synchronize` or `close` raises.
+    """
+
+    def __init__(
+        self, finished: "torch.cuda.Event | None" = None, failures: UnseenFailures | None = None
+    ) -> None:
+        self.future: Future[T] = Future()
         self._finished = finished
+        self._failures = failures
+        self._pid = os.getpid()
 
     def wait(self) -> T:
-        """The call's result. On a GPU the current stream waits for it, and the host goes on."""
+        """Wait for the call. On a GPU the current stream waits for it, and the host goes on.
+
+        Returns:
+            What the call would have returned without `async_op`.
+
+        Raises:
+            CommError: If the call failed, or was made by the process that this one was forked from.
+        """
+        self._check_process()
+        if (error := self.future.exception()) is not None and self._failures is not None:
+            self._failures.mark_seen(error)
         result = self.future.result()
         if self._finished is not None:
             stream = torch.cuda.current_stream(self._finished.device)  # not the thread's device
@@ -30,96 +91,155 @@ class Work(Generic[T]):
         return result
 
     def is_completed(self) -> bool:
+        """Whether the call has ended, in a result or in an error. It raises in a forked child."""
+        self._check_process()
         return self.future.done() and (self._finished is None or self._finished.query())
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise CommError("this call was inherited through a fork: only the parent can wait")
 
-class Lane:
-    """Runs calls in the background, in their order of issue: on a thread, or on a CUDA stream."""
 
-    def __init__(self, outstanding: set["Lane"], through_host: bool = False) -> None:
-        """`through_host`: calls on CUDA tensors block the host, so they need the thread too."""
-        self._through_host = through_host
-        self._outstanding = outstanding  # holds this lane from a submit until the next drain
-        self._queue: SimpleQueue[tuple[Callable, Future, bool] | None] = SimpleQueue()
+class _Task(NamedTuple):
+    call: Callable[[], object]
+    future: Future
+    inference: bool  # the mode belongs to a thread, and its tensors cannot be written outside it
+    failures: UnseenFailures | None
+    done: threading.Event  # set after the future's callbacks, which may communicate too
+
+
+class WorkQueue:
+    """Runs calls in the background, in their order of issue: on a thread, or on a CUDA stream.
+
+    A call, or a callback of its future, may itself make calls. Those run at once.
+    """
+
+    def __init__(
+        self,
+        failures: UnseenFailures,
+        new_stream: "Callable[[torch.device], torch.cuda.Stream]",
+        blocks_host: bool,
+    ) -> None:
+        """`blocks_host`: calls on CUDA tensors wait for other ranks, and so need the thread."""
+        self.is_drained = True  # false from a `submit` until the next `drain`
+        self.is_optional = False  # its calls may be left unfinished, and their failures unseen
+        self._failures = failures
+        self._new_stream = new_stream
+        self._blocks_host = blocks_host
+        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
         # A daemon, unlike an executor's thread: a program that has failed must not wait at exit
         # for a call that its peers will never match.
         self._thread = threading.Thread(target=self._serve, name="tpcomm", daemon=True)
-        self._last: Future | None = None
+        self._launcher: threading.Thread | None = None  # is putting a call on the stream
+        self._last_done: threading.Event | None = None
         self._stream: torch.cuda.Stream | None = None
+        self._lock = threading.RLock()
+
+    def is_caller_inside(self) -> bool:
+        """Whether the current thread is running one of this queue's calls or callbacks."""
+        return threading.current_thread() in (self._thread, self._launcher)
 
     def submit(self, call: Callable[[], T], tensors: Sequence[Tensor]) -> Work[T]:
+        """Start `call`, which touches `tensors`, behind the earlier calls."""
+        failures = None if self.is_optional else self._failures
         finished = None
         if tensors and tensors[0].is_cuda:
             finished = torch.cuda.Event()
             call = self._on_stream(call, tensors, finished)
-        work: Work[T] = Work(Future(), finished)
-        if finished is not None and not self._through_host:
-            self._join_thread()
+        work: Work[T] = Work(finished, self._failures)
+        if self.is_caller_inside():
             work.future.set_result(call())
+        elif finished is not None and not self._blocks_host:
+            self.join()
+            self._launcher, self.is_drained = threading.current_thread(), False
+            try:
+                work.future.set_result(call())
+            finally:
+                self._launcher = None
         else:
-            self._queue.put((call, work.future, torch.is_inference_mode_enabled()))
-            self._last = work.future
-            if self._thread.ident is None:
-                self._thread.start()
-        self._outstanding.add(self)
+            inference, done = torch.is_inference_mode_enabled(), threading.Event()
+            with self._lock:
+                self._last_done, self.is_drained = done, False
+                self._tasks.put(_Task(call, work.future, inference, failures, done))
+                if self._thread.ident is None:
+                    self._thread.start()
         return work
 
-    def _serve(self) -> None:
-        while task := self._queue.get():
-            self._run(*task)
-            del task  # frees the call's tensors
+    def join(self, seconds: float | None = None) -> bool:
+        """Wait for the thread's calls, each of which has a deadline. Whether they have ended."""
+        return self._last_done is None or self._last_done.wait(seconds)
 
-    @staticmethod
-    def _run(call: Callable[[], T], future: Future[T], inference: bool) -> None:
-        try:
-            # The mode belongs to a thread, and its tensors cannot be written outside it.
-            with torch.inference_mode(inference):
-                future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
+    def is_idle(self) -> bool:
+        """Whether every call has ended, on the GPU too."""
+        return self.is_drained or (self.join(0) and (self._stream is None or self._stream.query()))
+
+    def drain(self) -> None:
+        """Order what the caller does next after all that was submitted."""
+        if self.is_drained or self.is_caller_inside():
+            return
+        last = self._last_done
+        self.join()
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self._stream.device)
+            # A capture cannot wait for work from before it, and torch finishes that work first.
+            if _is_capturing(current) == _is_capturing(self._stream):
+                current.wait_stream(self._stream)
+        with self._lock:
+            self.is_drained = self._last_done is last  # another thread may have submitted since
+
+    def close(self) -> None:
+        """Call it after closing the transport, which ends what is still waiting."""
+        self._tasks.put(None)
+        if self._thread.is_alive() and not self.is_caller_inside():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            _run(task)
+            done = task.done
+            del task  # frees the call's tensors
+            done.set()
 
     def _on_stream(
         self, call: Callable[[], T], tensors: Sequence[Tensor], finished: "torch.cuda.Event"
     ) -> Callable[[], T]:
-        """`call` on this lane's stream, behind all that the caller's stream holds now."""
+        """`call` on this queue's stream, behind all that the caller's stream holds now."""
         device = tensors[0].device
-        stream = self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
+        stream = self._stream = self._stream or self._new_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
         for tensor in tensors:
             tensor.record_stream(stream)
 
         def on_stream() -> T:
-            if self._through_host:
-                torch.cuda.set_device(device)  # a thread starts on GPU 0
-            with torch.cuda.stream(stream):
+            if threading.current_thread() is self._thread:
+                torch.cuda.set_device(device)  # for the future's callbacks too
+            with using_stream(stream):
                 result = call()
             stream.record_event(finished)
             return result
 
         return on_stream
 
-    def _join_thread(self) -> None:
-        if self._last is not None:
-            self._last.exception()  # waits, no longer than the transport's deadline
-            self._last = None
 
-    def drain(self) -> None:
-        """Order what the caller does next after all that was submitted."""
-        self._join_thread()
-        if self._stream is not None:
-            current = torch.cuda.current_stream(self._stream.device)
-            # A capture cannot wait for work from before it, and torch finishes that work first.
-            if _is_capturing(current) == _is_capturing(self._stream):
-                current.wait_stream(self._stream)
-        self._outstanding.discard(self)
+def _run(task: _Task) -> None:
+    with torch.inference_mode(task.inference):
+        try:
+            result = task.call()
+        except Exception as error:
+            if task.failures is not None:
+                task.failures.add(error)
+            task.future.set_exception(error)
+        else:
+            task.future.set_result(result)
 
-    def close(self) -> None:
-        """Call it after closing the transport, which ends what is still waiting."""
-        self._queue.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
+
+@contextmanager
+def using_stream(stream: "torch.cuda.Stream") -> Iterator[None]:
+    """`torch.cuda.stream`, which by itself would make a new thread a context on GPU 0."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _is_capturing(stream: "torch.cuda.Stream") -> bool:
-    with torch.cuda.stream(stream):
+    with using_stream(stream):
         return torch.cuda.is_current_stream_capturing()

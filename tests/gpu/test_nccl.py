@@ -41,7 +41,7 @@ def test_an_asynchronous_call_keeps_its_input_from_the_allocator():
         tensors = inputs(2, (1 << 18,), torch.int64)
         comm.all_reduce(torch.zeros_like(own(comm, tensors)), async_op=True).wait()
         x = own(comm, tensors)
-        with torch.cuda.stream(comm._dispatcher._lanes[None]._stream):
+        with torch.cuda.stream(comm._dispatcher.queue(None)._stream):
             torch.cuda._sleep(BUSY_CYCLES)
         work = comm.all_reduce(x, async_op=True)
         del x

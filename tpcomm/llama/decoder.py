@@ -88,7 +88,7 @@ class Decoder:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._forward()  # cuBLAS and NCCL set themselves up on first use, which a graph forbids
-            self._network.comm.synchronize()
+            self._network.comm.synchronize(messages=False)
         self._graph = torch.cuda.CUDAGraph()
         # thread_local: NCCL's threads and the watchdog go on calling CUDA meanwhile.
         with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):

@@ -66,7 +66,7 @@ class Sampler:
 
     def _sample(self, logits: Tensor) -> list[int]:
         whole = self._comm.all_gather(logits, dim=1, sizes=self._sizes)
-        self._comm.synchronize()
+        self._comm.synchronize(messages=False)
         if self._comm.rank == 0:
             tokens = self._draw(whole.double())
         else:
@@ -91,7 +91,9 @@ class Sampler:
         return tokens.where(best.isfinite(), _NOT_FINITE).flatten()
 
     def _to_host(self, x: Tensor) -> list:
-        self._comm.synchronize()  # unlike tolist, it has a deadline and reports a lost rank
+        self._comm.synchronize(
+            messages=False
+        )  # unlike tolist, it has a deadline and reports a lost rank
         return x.tolist()
 
 

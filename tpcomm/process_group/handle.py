@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcomm.errors import CommTimeoutError
-from tpcomm.work import Work
+from tpcomm.work import Work, using_stream
 
 
 class Finished(dist.Work):
@@ -30,12 +30,6 @@ class Handle(dist.Work):
         self._work = work
         self._outputs = outputs
 
-    @classmethod
-    def completed(cls, outputs: list[Tensor]) -> "Handle":
-        work: Work = Work(concurrent.futures.Future())
-        work.future.set_result(None)
-        return cls(work, outputs)
-
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and concurrent.futures.wait([self._work.future], timeout.total_seconds())[1]:
             raise CommTimeoutError(f"the call is still running after {timeout}")
@@ -49,7 +43,12 @@ class Handle(dist.Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._work.future.exception() if self._work.future.done() else None
+        try:
+            if self._work.future.done() and self._work.future.exception() is not None:
+                self._work.wait()  # so that the failure counts as seen
+        except Exception as error:
+            return error
+        return None
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -64,7 +63,7 @@ class Handle(dist.Work):
         def end(_: object) -> None:
             # The future records an event on the current stream, which must not be the caller's:
             # that one would stop computing until the call is done.
-            with torch.cuda.stream(_side_stream(gpus[0])) if gpus else contextlib.nullcontext():
+            with using_stream(_side_stream(gpus[0])) if gpus else contextlib.nullcontext():
                 if self.is_success():
                     self._work.wait()
                 ended.set_result(self._outputs)

@@ -114,11 +114,19 @@ class Transport(ABC):
     def close(self) -> None:
         """Returns in bounded time whatever the peers do, and ends calls that are still waiting."""
 
-    def raise_if_failed(self) -> None:  # noqa: B027
-        """For a GPU transport, whose failures surface after the call has returned."""
+    def abort(self) -> None:  # noqa: B027
+        """For a GPU transport: end the calls on its streams, which `close` would let finish."""
 
-    def synchronize(self) -> None:  # noqa: B027
-        """For a GPU transport: wait for the current stream by the deadline; raise a failure."""
+    def new_stream(self, device: torch.device) -> "torch.cuda.Stream":
+        """A stream for one queue of asynchronous calls."""
+        return torch.cuda.Stream(device, priority=-1)
+
+    def raise_if_failed(self) -> None:  # noqa: B027
+        """Raise what has ended it. On a GPU that surfaces after the call has returned."""
+
+    def synchronize(self) -> None:
+        """Raise a failure. A GPU transport first waits for the current stream, by the deadline."""
+        self.raise_if_failed()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Collective. Memory that the peers can reach, where the transport has such a thing."""

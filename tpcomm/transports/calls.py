@@ -10,8 +10,11 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.errors import MismatchError
 from tpcomm.sharding import Parts
 
-# None for collectives; ("send", peer) or ("recv", peer) otherwise. One thread at a time is in each.
-Lane = tuple[str, int] | None
+# Calls keep their order, and are numbered, within a queue; one thread at a time is in each. The
+# collectives share the queue None. Each direction and peer has its own, ("send", peer) or
+# ("recv", peer), so that two ranks can both start a send before either receives.
+QueueKey = tuple[str, int] | None
+Lane = QueueKey
 
 
 class Call(NamedTuple):

@@ -103,10 +103,19 @@ class CheckedTransport(Transport):
         self._compare_fused("linear_reduce_scatter", x.dtype, (sum(rows), weight.shape[0]), rows)
         return self._inner.linear_reduce_scatter(x, weight, bias, rows)
 
+    def abort(self) -> None:
+        self._inner.abort()
+
+    def new_stream(self, device: torch.device) -> "torch.cuda.Stream":
+        return self._inner.new_stream(device)
+
     def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise type(self._failure)(f"the call was refused: {self._failure}")
         self._inner.raise_if_failed()
 
     def synchronize(self) -> None:
+        self.raise_if_failed()
         self._inner.synchronize()
 
     def split(self, group: Group | None, ranks: Sequence[int]) -> Transport | None:

@@ -118,6 +118,7 @@ class Team {
 
   void fail(Failure failure, const std::string& reason) { fail(failure, reason, rank()); }
   void close();
+  void require_open() const;  // throws if this rank has failed or closed
 
  private:
   // Calls that one thread at a time may make. That thread owns `call` and `count`.
@@ -157,7 +158,6 @@ class Team {
   void complete(const Wait& wait);
   void sleep_on(int peer, const Wait& wait);
   void ring();
-  void require_open() const;
   void require_alive(const Wait& wait);
   void require_arrived(const Wait& wait) const;
   void fail(Failure failure, const std::string& reason, int origin);

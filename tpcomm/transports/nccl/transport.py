@@ -124,6 +124,9 @@ class NcclTransport(Transport):
         """Abort NCCL and tell the other ranks. The caller raises `error`, as later calls will."""
         self._monitor.fail(error)
 
+    def abort(self) -> None:
+        self.fail(CommError("the communicator was closed while a call was waiting"))
+
     def split(self, group: Group | None, ranks: Sequence[int]) -> "NcclTransport | None":
         native = self._call(self._comm.split, list(ranks) if group else [])
         return None if group is None else type(self)(group, self.device, native)

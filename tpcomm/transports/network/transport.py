@@ -94,6 +94,10 @@ class NetworkTransport(Transport):
         with self.during(Call("barrier")):
             self._meet(self._everyone)
 
+    def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise type(self._failure)(f"the call was refused: {self._failure}")
+
     def close(self) -> None:
         state = "interrupted" if self._active else "closed"
         self._end(CommError("the communicator is closed"), partial(self._roll.leave, state))

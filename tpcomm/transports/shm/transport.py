@@ -91,6 +91,9 @@ class ShmTransport(Transport):
     def barrier(self) -> None:
         self._team.barrier()
 
+    def raise_if_failed(self) -> None:
+        self._team.require_open()
+
     def split(self, group: Group | None, ranks: Sequence[int]) -> "ShmTransport | None":
         return None if group is None else ShmTransport(group)
 

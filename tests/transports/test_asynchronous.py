@@ -1,0 +1,173 @@
+"""Every asynchronous call ends in a result or an error, on every transport."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from tests.llama.tiny import write_checkpoint
+from tests.nccl import host_library
+from tests.transports import backends
+from tests.transports.mpi_pool import ROOT
+from tpcomm import CommError, MismatchError, PeerLostError
+from tpcomm.llama import Llama
+
+
+@pytest.fixture(params=backends.BACKENDS + backends.GPU_BACKENDS)
+def run(request, ranks):
+    return lambda body, **options: backends.run(ranks, request.param, 2, body, **options)
+
+
+@pytest.mark.parametrize("verdict", ["synchronize", "close", "barrier"])
+def test_a_dropped_call_of_another_shape_is_raised_once(run, verdict):
+    def body(comm):
+        for _ in range(2):
+            comm.all_reduce_(torch.ones(4 + comm.rank, device=comm.device), async_op=True)
+        with pytest.raises(MismatchError, match=r"(?s)float32\[4\].*float32\[5\]"):
+            getattr(comm, verdict)()
+        with pytest.raises(CommError):
+            comm.synchronize()
+        comm.close()
+        assert comm.closed
+
+    run(body, check=True)
+
+
+@pytest.mark.parametrize("verdict", ["synchronize", "close"])
+@pytest.mark.parametrize("call", ["all_reduce_", "recv_"])
+def test_a_dropped_call_that_its_peer_never_makes_is_raised(run, call, verdict):
+    def body(comm):
+        x = torch.ones(4, device=comm.device)
+        comm.send(x, 0) if comm.rank else comm.recv_(x, 1)
+        comm.barrier()
+        if comm.rank == 0:
+            with pytest.raises(PeerLostError, match=r"rank 1 \("):
+                getattr(comm, call)(x, "sum" if call == "all_reduce_" else 1, async_op=True)
+                getattr(comm, verdict)()
+
+    run(body)
+
+
+def test_synchronize_waits_for_a_receive_unless_told_not_to(run):
+    def body(comm):
+        x = torch.full((3,), 7.0 * comm.rank, device=comm.device)
+        comm.send(x, 0) if comm.rank else comm.recv_(x.clone(), 1)  # NCCL connects here
+        if comm.rank == 0:
+            comm.recv_(x, 1, async_op=True)
+        comm.synchronize(messages=False)
+        comm.barrier()
+        if comm.rank == 1:
+            time.sleep(0.2)
+            comm.send(x, 0)
+        comm.synchronize()
+        return x.tolist()
+
+    assert run(body) == [[7.0] * 3] * 2
+
+
+def test_with_check_both_ranks_may_start_with_a_receive(run):
+    def body(comm):
+        mine, peer = torch.full((3,), comm.rank + 1.0, device=comm.device), 1 - comm.rank
+        receiving = comm.recv_(torch.zeros_like(mine), peer, async_op=True)
+        comm.send(mine, peer, async_op=True)
+        received = receiving.wait()
+        comm.synchronize()
+        return received.tolist()
+
+    assert run(body, check=True) == [[2.0] * 3, [1.0] * 3]
+
+
+def test_an_error_that_leaves_the_communicator_usable_is_kept_for_synchronize(ranks):
+    def body(comm):
+        freed = torch.ones(4)
+        freed.untyped_storage().resize_(0)
+        comm.all_reduce_(freed, async_op=True)
+        assert comm.all_reduce_(torch.ones(1)).item() == 2
+        with pytest.raises(ValueError, match="no memory behind it"):
+            comm.synchronize()
+        comm.synchronize()
+
+    ranks.run(2, body)
+
+
+def test_a_blocking_call_waits_for_the_calls_that_a_callback_makes(ranks):
+    def body(comm):
+        x, started = torch.ones(1), threading.Event()
+
+        def callback(_):
+            time.sleep(0.1)
+            comm.all_reduce_(x)
+
+        work = comm.issue(started.wait, [], True)
+        work.future.add_done_callback(callback)
+        started.set()
+        work.wait()
+        return comm.all_reduce_(x, "prod").item()
+
+    assert ranks.run(2, body) == [4, 4]
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_a_forked_child_cannot_wait(ranks, backend):
+    def body(comm):
+        if comm.rank == 1:
+            comm.barrier()
+            return comm.send(torch.ones(1), 0)
+        work = comm.recv_(torch.zeros(1), 1, async_op=True)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            try:
+                work.wait()
+            except CommError as error:
+                os._exit(7 * ("inherited through a fork" in str(error)))
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        comm.barrier()
+        return status, work.wait().item()
+
+    assert backends.run(ranks, backend, 2, body)[0] == (7, 1)
+
+
+def test_programs_end_with_the_status_of_their_dropped_calls(tmp_path):
+    command = [sys.executable, "-m", "tests.transports.endings", tmp_path]
+    options = {"cwd": ROOT, "env": os.environ | host_library.environment()}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, start_new_session=True, **options
+    ) as job:
+        try:
+            endings = json.loads(job.communicate(timeout=200)[0])  # a third of their timeout
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+    expected = {
+        "matched_late": (0, ""),
+        "never_matched": (1, "at exit, PeerLostError"),
+        "failure_seen": (0, ""),
+        "exit_with_5": (5, "an asynchronous receive from rank 1"),
+        "exit_with_0": (1, "had not finished after 3 s"),
+        "exception": (1, "ZeroDivisionError"),
+    }
+    assert len(endings) == 3 * len(expected)
+    for program, backend, status, peers_status, output in endings:
+        wanted, text = expected[program]
+        assert (status, peers_status) == (wanted, 0) and text in output, (program, backend, output)
+
+
+def test_a_pending_receive_does_not_block_generation(ranks, tmp_path):
+    write_checkpoint(tmp_path)
+
+    def body(comm):
+        model = Llama.from_pretrained(tmp_path)
+        receiving = comm.recv_(torch.zeros(1), 1 - comm.rank, async_op=True)
+        for temperature in (0, 1):
+            model.generate([[5, 6, 7]], max_new_tokens=3, temperature=temperature)
+        comm.send(torch.tensor([comm.rank + 1.0]), 1 - comm.rank)
+        return receiving.wait().item()
+
+    assert ranks.run(2, body) == [2, 1]
