@@ -15,7 +15,7 @@ from tests.llama.tiny import write_checkpoint
 from tests.nccl import host_library
 from tests.transports import backends
 from tests.transports.mpi_pool import ROOT
-from tpcomm import CommError, MismatchError, PeerLostError
+from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
 from tpcomm.llama import Llama
 
 
@@ -46,8 +46,12 @@ def test_a_dropped_call_that_its_peer_never_makes_is_raised(run, call, verdict):
         x = torch.ones(4, device=comm.device)
         comm.send(x, 0) if comm.rank else comm.recv_(x, 1)
         comm.barrier()
+        kind = PeerLostError
+        if comm.backend == "peer" and call == "all_reduce_":  # its kernels wait until the deadline
+            comm._transport._peers.set_timeout(0.5)
+            kind = CommTimeoutError
         if comm.rank == 0:
-            with pytest.raises(PeerLostError, match=r"rank 1 \("):
+            with pytest.raises(kind, match=r"rank 1 \("):
                 getattr(comm, call)(x, "sum" if call == "all_reduce_" else 1, async_op=True)
                 getattr(comm, verdict)()
 
