@@ -1,10 +1,15 @@
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from tpcomm import CommError
-from tpcomm.bench import collectives, linear, machine
+from tpcomm.bench import collectives, linear, machine, report, table
+from tpcomm.bench.load import Load
 from tpcomm.bench.measure import Contender, compare, summarise, verified
 
 
@@ -25,12 +30,32 @@ def test_contenders_take_turns_and_are_timed_by_the_slowest_rank(ranks):
 
             return Contender(name, run, bool, prepare=lambda: log.append("prepare"))
 
-        timings = compare(comm, [contender("a"), contender("b")], 0.001, rounds=3)
+        timings = compare(comm, [*map(contender, "abc")], 0.001, rounds=6)
         assert set(log[::2]) == {"prepare"}
-        assert log[1::2][-6:] == ["a", "b", "b", "a", "a", "b"]
-        assert timings["a"].calls == 3 and timings["a"].median_s >= 0.02
+        assert timings["a"].calls == 6 and timings["a"].median_s >= 0.02
+        return "".join(log[1::2][-18:])
 
-    ranks.run(2, body)
+    turns, others = ranks.run(2, body)
+    assert turns == others and all(set(turns[at : at + 3]) == set("abc") for at in range(0, 18, 3))
+    assert {"ba", "ca"} <= {turns[at : at + 2] for at in range(17)}
+
+
+def test_the_work_of_other_programs_is_noticed(ranks, capsys):
+    def body(comm):
+        load = Load(comm)
+        spin = "import time\nwhile time.process_time() < 0.5: pass"
+        started = time.monotonic()
+        subprocess.run([sys.executable, "-c", spin], check=True)
+        capacity = len(os.sched_getaffinity(0)) * max(time.monotonic() - started, 1)
+        return load.others_percent(), 100 * 0.4 / capacity
+
+    [(seen, at_least)] = ranks.run(1, body)
+    assert at_least <= seen <= 105
+    saved = report.read_json(Path(__file__).with_name("version-1.json"))
+    for others in (3, 40):
+        saved.machine["others_cpu_percent"] = others
+        table.show(saved)
+        assert ("other programs took" in capsys.readouterr().out) == (others == 40)
 
 
 def test_a_result_that_is_wrong_on_one_rank_is_not_timed(ranks):
@@ -83,9 +108,9 @@ def test_every_case_runs_at_an_odd_rank_count(ranks):
 
     reduce, scatter, gather, fused = ranks.run(3, body)[0]
     assert list(reduce.cases()) == ["2 B", "1000 B"] and list(gather.cases()) == ["24 B", "984 B"]
-    for report, factor in [(reduce, 4 / 3), (scatter, 2 / 3), (gather, 2 / 3)]:
-        assert report.skipped == {"MPI": "the ranks were not started by mpirun"}
-        for row in report.rows:
+    for each, factor in [(reduce, 4 / 3), (scatter, 2 / 3), (gather, 2 / 3)]:
+        assert each.skipped == {"MPI": "the ranks were not started by mpirun"}
+        for row in each.rows:
             algbw = row.metrics["bytes"] / row.timing.median_s / 1e9
             assert row.metrics["busbw_gb_per_s"] == pytest.approx(factor * algbw)
     assert not fused.skipped and len(fused.rows) == 12

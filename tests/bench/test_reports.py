@@ -18,22 +18,36 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
-def test_the_command_times_every_peer_and_saves_every_format(tmp_path):
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_command_times_every_peer_and_saves_every_format(tmp_path, grad):
     files = [f"--{kind}={tmp_path}/out.{end}" for kind, end in [("json",) * 2, ("csv",) * 2]]
-    options = ["-n2", "-b1K", "-e4KiB", "-f4", "-ddouble", "-omin", "--seconds=0.001"]
+    options = [
+        "-n2",
+        "-b1K",
+        "-e4KiB",
+        "-f4",
+        "-ddouble",
+        "--grad" if grad else "-omin",
+        "--seconds=0.001",
+    ]
     command = [sys.executable, "-m", "tpcomm", "bench", "all-reduce", "--device=cpu", *options]
     done = subprocess.run(
         [*command, *files, f"--plot={tmp_path}/out.png"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     saved = report.read_json(tmp_path / "out.json")
-    names = ["tpcomm", "tpcomm, comm.empty", "MPI", "torch gloo"]
+    names = ["tpcomm", *["tpcomm, comm.empty"] * (not grad), "MPI", "torch gloo"]
     assert [(row.case, row.contender) for row in saved.rows] == [
         (case, name) for case in ("1 KiB", "4 KiB") for name in names
     ]
-    assert saved.settings == {"dtype": "float64", "op": "min"} and saved.machine["ranks"] == 2
-    assert done.stdout.count("times as long as tpcomm") == 3 and "2/2 4 KiB" in done.stderr
+    assert saved.settings == {"dtype": "float64", "op": "sum" if grad else "min"}
+    assert saved.machine["ranks"] == 2 and "\x1b" not in done.stdout + done.stderr
+    assert (
+        done.stdout.count("times as long as tpcomm") == len(names) - 1
+        and "2/2 4 KiB" in done.stderr
+    )
     with open(tmp_path / "out.csv", newline="") as file:
         medians = [float(row["median_s"]) for row in csv.DictReader(file)]
     assert medians == [row.timing.median_s for row in saved.rows]
@@ -84,6 +98,7 @@ def test_names_stay_text_in_the_table_the_spreadsheet_and_the_plot(tmp_path):
         (["all-reduce", "-b", "1M", "-e", "1K"], "-e 1K is less than -b 1M"),
         (["all-reduce", "-d", "float7"], "'float7' is not one of"),
         (["all-reduce", "-o", "xor"], "'xor' is not one of"),
+        (["all-gather", "--grad"], "--grad times the sum"),
         (["all-reduce", "--json", "/no/such/folder/a.json"], "cannot write /no/such/folder"),
         (["all-reduce", "--plot", "a.txt"], "must end in .png"),
         (["linear", "--fused", "softmax"], "'softmax' is not one of"),

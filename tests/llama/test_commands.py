@@ -98,10 +98,16 @@ def test_bench_times_every_peer(tmp_path):
     assert [(row["case"], row["contender"]) for row in report["rows"]] == [
         (case, contender)
         for case in ("decode after 40, batch 2", "prefill 30, batch 2")
-        for contender in ("tpcomm", "tpcomm over torch gloo", "transformers", "transformers-tp")
+        for contender in (
+            "tpcomm",
+            "tpcomm over torch gloo",
+            "parallelize",
+            "transformers",
+            "transformers-tp",
+        )
     ]
 
-    decode, prefill = report["rows"][::4]
+    decode, prefill = report["rows"][::5]
     weights = random_weights(CONFIG | sizes)
     del weights["model.embed_tokens.weight"]
     read = sum(each.nbytes for each in weights.values()) + 2 * 40 * (2 * 2 * 2 * 8) * 4
@@ -120,7 +126,7 @@ def test_bench_says_why_a_peer_is_left_out_and_times_no_wrong_result(ranks, tiny
         model, cases = Llama.from_pretrained(tiny), [llama.Case(False, 1, 5)]
 
         def run(folder):
-            return llama.run(model, "tiny", folder, cases, llama.BASELINES[1:], 1e-3, 1, cases)
+            return llama.run(model, "tiny", folder, cases, llama.BASELINES[2:], 1e-3, 1, cases)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "_PROBE_BYTES", 0)

@@ -34,6 +34,8 @@ def size_name(size: int) -> str:
 class Case:
     """One collective at one size. Constructing its contenders is collective."""
 
+    variant = ""  # follows the collective's name in a report
+
     def __init__(
         self, comm: Communicator, collective: str, size: int, dtype: torch.dtype, op: str = "sum"
     ) -> None:
@@ -45,7 +47,7 @@ class Case:
         self._input_length = self._part if collective == "all-gather" else whole
         self._output_length = self._part if collective == "reduce-scatter" else whole
         self._in_place = collective in ("all-reduce", "broadcast")
-        self._input, self._expected = self._input_of(comm.rank).to(comm.device), self._reference()
+        self.input, self._expected = self._input_of(comm.rank).to(comm.device), self._reference()
 
     def bus_factor(self) -> float:
         share = (self.comm.size - 1) / self.comm.size
@@ -60,6 +62,11 @@ class Case:
         if world is not None:
             found.append(self._contender(baselines.MPI, partial(self._on_mpi, world), ordinary))
         return [*found, self._contender(baselines.torch_name(comm), self._on_torch, ordinary)]
+
+    def is_expected(self, out: Tensor) -> bool:
+        if self.collective in REDUCING and self.dtype.is_floating_point:
+            return is_close(out, self._expected, self.comm.size * torch.finfo(self.dtype).eps)
+        return torch.equal(out.cpu(), self._expected)
 
     def _input_of(self, rank: int) -> Tensor:
         generator = torch.Generator().manual_seed(rank)
@@ -88,11 +95,9 @@ class Case:
         out = x if self._in_place else empty(self._output_length, dtype=self.dtype).zero_()
 
         def is_right(_: object) -> bool:
-            if self.collective in REDUCING and self.dtype.is_floating_point:
-                return is_close(out, self._expected, self.comm.size * torch.finfo(self.dtype).eps)
-            return torch.equal(out.cpu(), self._expected)
+            return self.is_expected(out)
 
-        rewrite = partial(x.copy_, self._input)
+        rewrite = partial(x.copy_, self.input)
         return Contender(name, bind(x, out), is_right, rewrite, is_baseline=bind != self._on_tpcomm)
 
     # Each gives a call with its arguments bound, so that only the library's own time is counted.
@@ -149,13 +154,15 @@ def run(
     dtype: torch.dtype,
     op: str,
     seconds: float,
+    kind: type[Case] = Case,
 ) -> Report:
     settings = {"dtype": str(dtype).removeprefix("torch.")}
-    report = Report(collective, settings | ({"op": op} if collective in REDUCING else {}))
+    settings |= {"op": op} if collective in REDUCING else {}
+    report = Report(collective + kind.variant, settings)
     world = baselines.mpi_world(comm, report.skipped)
     with baselines.torch_distributed(comm):
         for size in sizes:
-            case = Case(comm, collective, size, dtype, op)
+            case = kind(comm, collective, size, dtype, op)
             if report.rows and report.rows[-1].metrics["bytes"] == case.bytes:
                 continue  # sizes too small to give each rank an element
             contenders = verified(comm, case.contenders(world), report.skipped)

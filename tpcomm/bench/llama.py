@@ -18,7 +18,7 @@ from tpcomm.llama import Llama, LlamaConfig
 from tpcomm.nn import layouts
 
 OWN = "tpcomm"
-BASELINES = ("torch", "transformers", "transformers-tp")
+BASELINES = ("torch", "parallelize", "transformers", "transformers-tp")
 # Vocabulary, hidden size, MLP width, layers, heads and KV heads.
 SHAPES = {
     name: LlamaConfig(*sizes, max_position_embeddings=2**17)
@@ -104,12 +104,13 @@ def _start_baselines(
     skipped: dict[str, str],
 ) -> dict[str, engines.Engine]:
     comm, started = model.comm, {}
-    if set(wanted) - {"transformers"}:
+    if set(wanted) - {"parallelize", "transformers"}:
         stack.enter_context(baselines.torch_distributed(comm))
     if "torch" in wanted:
         name = f"tpcomm over {baselines.torch_name(comm)}"
         started[name] = stack.enter_context(engines.over_torch_distributed(model))
     loaders: dict[str, Callable[..., engines.Engine]] = {
+        "parallelize": engines.transformers_parallelized,
         "transformers": partial(engines.transformers_alone, cpus=machine.host_cpus(comm)),
         "transformers-tp": engines.transformers_parallel,
     }

@@ -16,6 +16,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.decoder import Decoder
 from tpcomm.llama.sampling import Sampler
+from tpcomm.nn import parallelize
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Transport
 
@@ -175,6 +176,11 @@ def transformers_alone(
     engine = Transformers(_load(folder, dtype).to(comm.device), comm.device)
     engine.setting = lambda: machine.on_cpus(cpus)
     return engine
+
+
+def transformers_parallelized(comm: Communicator, folder: Path, dtype: torch.dtype) -> Engine:
+    """Collective. transformers' model, split by `tpcomm.parallelize`."""
+    return Transformers(parallelize(_load(folder, dtype).to(comm.device), comm=comm), comm.device)
 
 
 def transformers_parallel(comm: Communicator, folder: Path, dtype: torch.dtype) -> Engine:

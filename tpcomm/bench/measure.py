@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -71,13 +72,14 @@ def compare(
 ) -> dict[str, Timing]:
     """Collective. Each contender gets `rounds` turns, of about `seconds` in all.
 
-    Turns alternate, so that a machine whose speed drifts treats all alike.
+    Turns alternate, so that a machine whose speed drifts treats all alike. Their order is shuffled,
+    so that no contender always finds the caches and threads as one other has left them.
     """
     bursts = {each.name: _burst_length(comm, each, seconds / rounds) for each in contenders}
     samples: dict[str, list[Tensor]] = {each.name: [] for each in contenders}
-    for turn in range(rounds):
-        first = turn % len(contenders)
-        for each in (*contenders[first:], *contenders[:first]):
+    order = random.Random(0)  # the same on all ranks
+    for _ in range(rounds):
+        for each in order.sample(contenders, len(contenders)):
             samples[each.name].append(time_calls(comm, each, bursts[each.name]))
     return {name: summarise(torch.cat(turns)) for name, turns in samples.items()}
 

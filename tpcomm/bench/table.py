@@ -10,6 +10,7 @@ from rich.table import Table
 from tpcomm.bench.report import Report
 
 _UNITS = {"_gb_per_s": " GB/s", "_per_s": "/s", "_mib": " MiB", "_percent": " %"}
+_BUSY_PERCENT = 10
 
 
 def duration(seconds: float) -> str:
@@ -41,7 +42,8 @@ def title(report: Report) -> str:
 
 def show(report: Report) -> None:
     # Markup is off, so that a model's name or a baseline's error is shown as it is.
-    console = Console(markup=False, highlight=False, emoji=False)
+    # Styles are off too: mpirun gives its ranks a terminal, even when its own output is a pipe.
+    console = Console(markup=False, highlight=False, emoji=False, color_system=None)
     metrics = [name for name in report.metric_names() if name != "bytes"]  # the case names those
     table = Table("case", "contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in ("median", "p99", "spread", *map(heading, metrics), "time ratio"):
@@ -75,4 +77,8 @@ def show(report: Report) -> None:
     ]
     notes += [f"machine limit, {heading(name)}: {_number(v)}" for name, v in report.limits.items()]
     notes += [f"{name} did not run: {reason}" for name, reason in report.skipped.items()]
+    if (others := report.machine.get("others_cpu_percent", 0)) >= _BUSY_PERCENT:
+        notes.append(
+            f"warning: other programs took {others:.0f}% of the CPUs; do not trust these times"
+        )
     console.print("\n".join(notes), soft_wrap=True)

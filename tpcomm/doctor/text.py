@@ -21,7 +21,11 @@ _SPANNING = (
 
 
 def print_report(report: Report) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    # mpirun gives its ranks a terminal, even when its own output is a pipe.
+    plain = (report["launcher"] or "").startswith("mpirun")
+    console = Console(
+        highlight=False, markup=False, emoji=False, force_terminal=False if plain else None
+    )
     if not console.is_terminal:
         console.width = 200  # a log file should have one fact a line
     console.print(_overview(report))

@@ -7,11 +7,10 @@ import torch
 import typer
 
 from tpcomm.bench import collectives
+from tpcomm.bench.differentiable import DifferentiableCase
 from tpcomm.bench.report import Report
-from tpcomm.cli import job, options
-from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
+from tpcomm.cli.bench.output import Measure, Seconds, progress
 from tpcomm.communicator import Communicator
-from tpcomm.startup import DEFAULT_TIMEOUT
 
 _MAX_BYTES = 64 << 30
 _DTYPES = {
@@ -41,7 +40,7 @@ def _parse_dtype(text: str) -> torch.dtype:
     raise typer.BadParameter(f"{text!r} is not one of {', '.join(_DTYPES)}")
 
 
-def command(
+def prepare(
     context: typer.Context,
     smallest: Annotated[
         str, typer.Option("-b", "--minbytes", metavar="SIZE", help="The first size.")
@@ -59,35 +58,26 @@ def command(
     op: Annotated[
         str, typer.Option("-o", "--op", metavar="OP", help=", ".join(collectives.OPS))
     ] = "sum",
+    grad: Annotated[
+        bool, typer.Option("--grad", help="Time the differentiable op. For all-reduce's sum only.")
+    ] = False,
     seconds: Seconds = 0.5,
-    json: Json = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    ranks: options.Ranks = None,
-    backend: options.Backend = "auto",
-    rendezvous: options.Rendezvous = None,
-    device: options.Device = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-) -> None:
+) -> Measure:
     sizes, element = [_parse_bytes(smallest)], _parse_dtype(dtype)
     last = _parse_bytes(largest) if largest else max(64 << 20, sizes[0])
     if last < sizes[0]:
         raise typer.BadParameter(f"-e {largest} is less than -b {smallest}")
     if op not in collectives.OPS:
         raise typer.BadParameter(f"{op!r} is not one of {', '.join(collectives.OPS)}")
+    name = str(context.command.name)
+    if grad and (name, op, element.is_floating_point) != ("all-reduce", "sum", True):
+        raise typer.BadParameter("--grad times the sum of floating-point tensors, by all-reduce")
+    case = DifferentiableCase if grad else collectives.Case
     while sizes[-1] * factor <= last:
         sizes.append(sizes[-1] * factor)
 
     def measure(comm: Communicator) -> Report:
         shown = progress(comm, sizes, collectives.size_name)
-        return collectives.run(comm, str(context.command.name), shown, element, op, seconds)
+        return collectives.run(comm, name, shown, element, op, seconds, case)
 
-    job.run_job(
-        Output(json, csv, plot).reporting(measure),
-        ranks=ranks,
-        backend=backend,
-        rendezvous=rendezvous,
-        device=device,
-        timeout=timeout,
-        prefer_mpirun=True,
-    )
+    return measure

@@ -8,15 +8,14 @@ import typer
 
 from tpcomm.bench import linear
 from tpcomm.bench.report import Report
-from tpcomm.cli import job, options
-from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
+from tpcomm.cli import options
+from tpcomm.cli.bench.output import Measure, Seconds, progress
 from tpcomm.communicator import Communicator
-from tpcomm.startup import DEFAULT_TIMEOUT
 
 _MAX_LENGTH = 1 << 20
 
 
-def command(
+def prepare(
     fused: Annotated[
         list[str] | None,
         typer.Option(metavar="OP", help=f"Repeatable. By default all: {', '.join(linear.FUSED)}."),
@@ -33,15 +32,7 @@ def command(
     ] = 2048,
     dtype: options.DType = None,
     seconds: Seconds = 0.5,
-    json: Json = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    ranks: options.Ranks = None,
-    backend: options.Backend = "auto",
-    rendezvous: options.Rendezvous = None,
-    device: options.Device = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-) -> None:
+) -> Measure:
     """Time each fused op against the two steps that it replaces, by default in bfloat16."""
     for name in set(fused or ()) - set(linear.FUSED):
         raise typer.BadParameter(f"{name!r} is not one of {', '.join(linear.FUSED)}")
@@ -51,11 +42,4 @@ def command(
         shown = progress(comm, cases, lambda case: f"{case[0]}, rows: {case[1]}")
         return linear.run(comm, shown, hidden, inner, dtype or torch.bfloat16, seconds)
 
-    job.run_job(
-        Output(json, csv, plot).reporting(measure),
-        ranks=ranks,
-        backend=backend,
-        rendezvous=rendezvous,
-        device=device,
-        timeout=timeout,
-    )
+    return measure

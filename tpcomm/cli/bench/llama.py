@@ -7,17 +7,16 @@ import typer
 
 from tpcomm.bench import llama
 from tpcomm.bench.report import Report
-from tpcomm.cli import job, options
-from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
+from tpcomm.cli import options
+from tpcomm.cli.bench.output import Measure, Seconds, progress
 from tpcomm.cli.generate import DEFAULT_MODEL
 from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
-from tpcomm.startup import DEFAULT_TIMEOUT
 
 _MAX_BATCH = 4096
 
 
-def command(
+def prepare(
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"A hub name or a folder. By default {DEFAULT_MODEL}."),
@@ -51,15 +50,7 @@ def command(
     ] = 5,
     dtype: options.DType = None,
     seconds: Seconds = 1.0,
-    json: Json = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    ranks: options.Ranks = None,
-    backend: options.Backend = "auto",
-    rendezvous: options.Rendezvous = None,
-    device: options.Device = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-) -> None:
+) -> Measure:
     """Time a Llama: by default decoding after 32 tokens, and a prefill of 256."""
     for unknown in set(peer or ()) - {*llama.BASELINES, "none"}:
         raise typer.BadParameter(f"{unknown!r} is not one of {', '.join(llama.BASELINES)}, none")
@@ -92,11 +83,4 @@ def command(
         shown = progress(comm, cases, str)
         return llama.run(loaded, name, folder, cases, wanted, seconds, rounds, shown)
 
-    job.run_job(
-        Output(json, csv, plot).reporting(measure),
-        ranks=ranks,
-        backend=backend,
-        rendezvous=rendezvous,
-        device=device,
-        timeout=timeout,
-    )
+    return measure

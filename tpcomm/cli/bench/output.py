@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tpcomm.bench import machine, report, table
+from tpcomm.bench.load import Load
 from tpcomm.communicator import Communicator
 
 T = TypeVar("T")
+Measure = Callable[[Communicator], report.Report]  # collective
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -38,16 +40,15 @@ class Output:
     csv: Path | None
     plot: Path | None
 
-    def reporting(
-        self, measure: Callable[[Communicator], report.Report]
-    ) -> Callable[[Communicator], None]:
+    def reporting(self, measure: Measure) -> Callable[[Communicator], None]:
         """A body for `run_job`. Rank 0 alone writes, and makes sure beforehand that it can."""
 
         def body(comm: Communicator) -> None:
             if comm.rank == 0:
                 self.check()
-            described = machine.describe(comm)
+            described, load = machine.describe(comm), Load(comm)
             results = measure(comm)
+            described["others_cpu_percent"] = load.others_percent()
             results.machine = described | results.machine
             if comm.rank == 0:
                 self.write(results)

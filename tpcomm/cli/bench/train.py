@@ -7,14 +7,13 @@ import torch
 import typer
 
 from tpcomm.bench.report import Report
-from tpcomm.cli import job, options
-from tpcomm.cli.bench.output import Csv, Json, Output, Plot, Seconds, progress
+from tpcomm.cli import options
+from tpcomm.cli.bench.output import Measure, Seconds, progress
 from tpcomm.cli.generate import DEFAULT_MODEL
 from tpcomm.communicator import Communicator
-from tpcomm.startup import DEFAULT_TIMEOUT
 
 
-def command(
+def prepare(
     model: Annotated[
         str, typer.Option(metavar="NAME", help="A Hugging Face hub name, or a folder.")
     ] = DEFAULT_MODEL,
@@ -28,15 +27,7 @@ def command(
     ] = None,
     dtype: options.DType = None,
     seconds: Seconds = 10.0,
-    json: Json = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    ranks: options.Ranks = None,
-    backend: options.Backend = "auto",
-    rendezvous: options.Rendezvous = None,
-    device: options.Device = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-) -> None:
+) -> Measure:
     """Time a fine-tuning step and find its peak memory, by default in float32."""
     from tpcomm.bench import train
     from tpcomm.finetune.settings import Settings
@@ -50,11 +41,4 @@ def command(
 
         return train.run(comm, model, settings, tp, seconds, shown)
 
-    job.run_job(
-        Output(json, csv, plot).reporting(measure),
-        ranks=ranks,
-        backend=backend,
-        rendezvous=rendezvous,
-        device=device,
-        timeout=timeout,
-    )
+    return measure
