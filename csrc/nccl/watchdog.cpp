@@ -161,7 +161,8 @@ void Watchdog::destroy() {
 void Watchdog::abort() {
   library.ncclGroupStart();
   library.ncclCommAbort(handle_);
-  const std::lock_guard no_call_inside(inside_nccl_);
+  inside_nccl_.lock();    // the last call has left, and any later one will see `failed_`
+  inside_nccl_.unlock();  // before the freeing, which waits for as long as a graph exists
   library.ncclGroupEnd();
 }
 
@@ -187,10 +188,10 @@ void Watchdog::run_poller() {
 
 void Watchdog::launch(const char* name, std::size_t bytes, Stream stream, bool may_block,
                       const Launch& launch) {
-  const Device::Scope scope(device);
-  const bool captured = device.capturing(stream);
   const Call call{calls_ + 1, name, bytes};
   const HostWait here(*this, &call);
+  const Device::Scope scope(device);
+  const bool captured = device.capturing(stream);
   require(started_, "the communicator has not started yet");
   ++calls_;
   if (captured) captured_ = true;
@@ -222,8 +223,12 @@ void Watchdog::issue(const Call& call, Stream stream, bool captured, const Launc
 void Watchdog::synchronize(Stream stream) {
   const HostWait here(*this);
   const Device::Scope scope(device);
-  require(!device.capturing(stream), "cannot wait for a stream during a CUDA graph's capture");
-  in_flight_.add({calls_, "synchronize"}, stream);
+  {
+    const Call call{calls_, "synchronize"};
+    const HostWait in_driver(*this, &call);  // a stuck replay can block even these two calls
+    require(!device.capturing(stream), "cannot wait for a stream during a CUDA graph's capture");
+    in_flight_.add(call, stream);
+  }
   wait_for([&] { return poll_is_idle(); });
 }
 

@@ -17,11 +17,14 @@
 //      so for other stuck communicators, but cannot delay their aborts.
 //   3. A call uses the handle only while it holds `inside_nccl_`, and only if `failed_` was unset
 //      when it got that lock. An abort sets NCCL's flags without the lock, which makes a blocked
-//      call return, and frees the handle with it. If a call never returns, the handle is leaked.
+//      call return, and frees the handle only after it has had the lock once. If a call never
+//      returns, the handle is leaked.
 //   4. The handle is destroyed only once `closing_` keeps new callers out and the GPU has finished
 //      all its work, replays included. A caller that is present at `release` makes that a failure.
 //   5. `failed_` is set before the abort, and an abort completes the events of the calls that it
 //      cuts short. So a wait reports success only if `failed_` is unset after its event completed.
+//   6. A caller has a deadline before it asks the driver anything that can block, and `failed_` is
+//      checked as it enters.
 #pragma once
 
 #include <atomic>

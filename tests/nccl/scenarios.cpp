@@ -5,6 +5,7 @@
 #include <future>
 #include <map>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "core/errors.h"
@@ -197,6 +198,57 @@ void the_deadline_holds_while_a_first_launch_has_locked_the_context() {
   EXPECT(throws<CommTimeoutError>([&] { second.a.result(); }));
 }
 
+// No call is in flight, so the only deadline is that of the caller, who waits for the driver.
+void a_caller_has_a_deadline_while_a_stuck_replay_keeps_the_context_locked() {
+  for (const bool synchronizes : {true, false}) {
+    Pair pair(kShort);
+    const Stream stream = pair.a.stream();
+    host_begin_capture(stream);
+    pair.a.reduce();
+    host_end_capture();
+    host_replay(stream);
+    host_destroy_graph();
+    const auto first_launch = std::async(std::launch::async, [] {
+      const Device gpu(driver, 0, false);
+      const Device::Scope scope(gpu);
+      host_load_kernel();
+    });
+    std::this_thread::sleep_for(200ms);  // it takes the lock
+    EXPECT(throws<CommTimeoutError>([&] {
+      if (!synchronizes) pair.a.reduce();
+      pair.a.result();
+    }));
+  }
+}
+
+// The abort comes while the call is past the first check for a failure, and cannot end before the
+// graph does.
+void a_call_does_not_wait_for_an_abort_that_a_graph_delays() {
+  Pair pair;
+  const Stream stream = pair.a.stream(1);
+  host_begin_capture(stream);
+  pair.a.reduce(1);
+  host_end_capture();
+  host_replay(stream);
+  const auto first_launch = std::async(std::launch::async, [] {
+    const Device gpu(driver, 0, false);
+    const Device::Scope scope(gpu);
+    host_load_kernel();
+  });
+  std::this_thread::sleep_for(200ms);  // it takes the lock
+  auto call = std::async(std::launch::async, [&] {
+    return throws<CommError>([&] {
+      pair.a.reduce();
+      pair.a.result();
+    });
+  });
+  std::this_thread::sleep_for(200ms);  // it waits for the driver
+  pair.a.comm.watchdog().fail(std::make_exception_ptr(CommError("aborted")));
+  const bool ended = call.wait_for(20s) == std::future_status::ready;
+  host_destroy_graph();
+  EXPECT(ended && call.get());
+}
+
 void an_abort_frees_the_handle_once_a_connecting_call_has_left() {
   Pair pair(kShort, false);
   EXPECT(throws<CommTimeoutError>([&] { pair.a.reduce(); }));
@@ -246,6 +298,25 @@ void ctrl_c_ends_a_call_that_connects_another_algorithm() {
   }
 }
 
+// Each foreseen call costs a thread, so they must be few even if no size comes twice.
+void a_first_use_is_foreseen_wherever_the_limits_between_algorithms_lie() {
+  std::mt19937 random(0);
+  for (int round = 0; round < 100; ++round) {
+    const std::size_t lower = 1 + random() % 100'000, upper = lower * 2 + random() % lower;
+    FirstUse first_use;
+    std::set<int> connected;
+    int foreseen = 0;
+    for (int call = 0; call < 2000; ++call) {
+      const std::size_t bytes = random() % (2 * upper);
+      const bool may_connect = first_use.note(Signature(Comm::Route::kAllReduce), bytes);
+      const bool connects = connected.insert((bytes >= lower) + (bytes >= upper)).second;
+      EXPECT(may_connect || !connects);
+      foreseen += may_connect;
+    }
+    EXPECT(foreseen < 150);
+  }
+}
+
 void closing_during_a_stuck_replay_aborts_it_at_the_deadline() {
   Pair pair(kShort);
   host_begin_capture(pair.a.stream());
@@ -280,9 +351,12 @@ const std::map<std::string, void (*)()> kScenarios = {
     SCENARIO(aborts_and_closes_race_with_calls),
     SCENARIO(a_dropped_communicator_is_aborted),
     SCENARIO(the_deadline_holds_while_a_first_launch_has_locked_the_context),
+    SCENARIO(a_caller_has_a_deadline_while_a_stuck_replay_keeps_the_context_locked),
+    SCENARIO(a_call_does_not_wait_for_an_abort_that_a_graph_delays),
     SCENARIO(an_abort_frees_the_handle_once_a_connecting_call_has_left),
     SCENARIO(a_handle_that_a_thread_never_leaves_is_aborted_but_not_freed),
     SCENARIO(ctrl_c_ends_a_call_that_connects_another_algorithm),
+    SCENARIO(a_first_use_is_foreseen_wherever_the_limits_between_algorithms_lie),
     SCENARIO(closing_during_a_stuck_replay_aborts_it_at_the_deadline),
     SCENARIO(init_and_split_do_not_run_on_a_small_default_stack),
 };
