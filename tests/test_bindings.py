@@ -27,7 +27,7 @@ def kernel_calls(a):
 
     def norm_linear():
         rows, n, k, gated = pick.randint(1, 16), 2 * a.length(), a.length(), pick.random() < 0.5
-        layer = [t(dtype, k), 1e-5, t(dtype, n, k), t(dtype, n), gated]
+        layer = [t(dtype, k), 1e-5, (t(dtype, n, k), "dense"), t(dtype, n), gated]
         return [t(dtype, rows, k), *layer, t(dtype, rows, n // 2 if gated else n), 2]
 
     def cached_attention():
@@ -40,24 +40,38 @@ def kernel_calls(a):
         rotary = t(torch.float32, capacity, 2, dim // 2)
         positions = t(torch.int64, batch).fill_(capacity - 1)
         out = t(dtype, batch, heads * dim)
-        return [qkv, cache, rotary, positions, heads, group, skipped, out, 2]
+        norms = pick.choice([None, ((t(dtype, dim), 1e-5), (t(dtype, dim), 1e-6))])
+        return [qkv, cache, rotary, positions, heads, group, skipped, out, 2, norms]
 
-    def decode_token():
-        qkv, cache, rotary, positions, heads, group, skipped, attended, _ = cached_attention()
-        batch, width, inner = len(qkv), a.length() + 1, a.length()
+    return {each.__name__: each for each in (norm_linear, cached_attention)}
 
-        def block(produced, consumed):
-            norm = t(dtype, width), 1e-5, t(dtype, produced, width), t(dtype, produced)
-            return norm, (t(dtype, width, consumed), t(dtype, width))
 
-        layer = *block(qkv.shape[1], attended.shape[1]), *block(2 * inner, inner)
-        caches = pick.choice([[cache], cache[None]])  # the second makes temporaries
-        team = _C.shm.Team(0, ["alone"], 1.0, False, None)
-        model = [t(dtype, 5, width), [4, 5, -1][:batch], [layer], caches, rotary, positions]
-        buffers = [t(dtype, batch, width), qkv, attended, t(dtype, batch, inner)]
-        return [team, *model, heads, group, skipped, *buffers, 2]
+def listed_calls(a):
+    dtype, kernels, t = a.random.choice(FLOATS), kernel_calls(a), a.tensor
+    rows, n, k = a.random.randint(1, 16), a.length() + 1, a.length()
 
-    return {each.__name__: each for each in (norm_linear, cached_attention, decode_token)}
+    def norm_linear():
+        x, scale, eps, *others, _ = kernels["norm_linear"]()
+        return [x, (scale, eps), *others]
+
+    def cached_attention():
+        *others, out, _, norms = kernels["cached_attention"]()
+        return [*others, norms, out]
+
+    def embedding():
+        ids = t(torch.int64, rows).fill_(n + 1)
+        return [ids, (t(dtype, n, k), "dense"), 2, 200, t(dtype, rows, k)]
+
+    def all_reduce():
+        return [_C.shm.Team(0, ["alone"], 1.0, False, None), t(dtype, rows, n)]
+
+    def linear_all_reduce():
+        team, out = all_reduce()
+        weight = t(dtype, n, k), "dense"
+        return [team, t(dtype, rows, k), weight, t(dtype, n), t(dtype, rows, n), out]
+
+    makers = norm_linear, cached_attention, embedding, all_reduce, linear_all_reduce
+    return {each.__name__: each for each in makers}
 
 
 def team_calls(a, rank):
@@ -182,6 +196,18 @@ def test_kernels(ranks, name, tmp_path):
     ranks.run(1, body)
 
 
+@pytest.mark.parametrize("name", listed_calls(Arguments(0)))
+def test_call_list(ranks, name, tmp_path):
+    def body(comm):
+        def attempt(arguments):
+            calls = _C.replay.CallList()
+            return is_served(lambda: getattr(calls, name)(*arguments) and calls.run(2))
+
+        try_cases(comm, name, listed_calls, attempt, tmp_path)
+
+    ranks.run(1, body)
+
+
 @pytest.mark.parametrize("name", team_calls(Arguments(0), 0))
 def test_team(ranks, name, tmp_path):
     def body(comm):
@@ -238,6 +264,8 @@ def test_every_native_function_that_takes_a_tensor_has_cases():
     shortcuts = _C.shm.shortcuts(_C.shm.Team(0, ["alone"], 1.0, False, None))
     assert set(vars(shortcuts)) == set(shortcut_calls(Arguments(0)))
     assert taking_tensors(_C.kernels) == set(kernel_calls(Arguments(0)))
+    listed = {name for name in vars(_C.replay.CallList) if not name.startswith("_")}
+    assert listed == {*listed_calls(Arguments(0)), "python", "run"}
     assert taking_tensors(_C.shm.Team) == {*team_calls(Arguments(0), 0), "recv"}
 
 

@@ -115,6 +115,33 @@ def keep_in_order(library: torch.library.Library, operator: str) -> bool:
     return True
 
 
+# Modules
+
+_global_hooks = [
+    _find("torch.nn.modules.module:_global_forward_hooks", True),
+    _find("torch.nn.modules.module:_global_forward_pre_hooks", True),
+]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` runs a hook, or a compiled form. True is always a safe answer."""
+    state = vars(module)
+    return bool(
+        state.get("_forward_hooks", True)
+        or state.get("_forward_pre_hooks", True)
+        or state.get("_compiled_call_impl")
+        or any(_global_hooks)
+    )
+
+
+_Handle = _find("torch.utils.hooks:RemovableHandle", None)
+
+
+def hooks_registered() -> object:
+    """A value that changes whenever a hook is registered, on anything."""
+    return getattr(_Handle, "next_id", object())
+
+
 # The processor
 
 _has_avx512 = _find("torch.cpu:_is_avx512_supported", lambda: False)

@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 
 #include "core/tensor.h"
+#include "core/weight.h"
 
 namespace tpcomm {
 
@@ -17,6 +18,9 @@ bool borrow_tensor(py::handle object, Tensor& tensor);
 
 // False unless `object` is a dense, real tensor on `device` that needs no conversion.
 bool borrow_plain(py::handle object, Tensor& tensor, int device = kCpu);
+
+// Whether `object`, which was once borrowed as `tensor`, still has that memory, layout and dtype.
+bool still_describes(const Tensor& tensor, py::handle object);
 
 // Tells autograd, which cannot see a write through a pointer, that a tensor changes. Needs the GIL.
 void mark_written(py::handle object);
@@ -35,6 +39,7 @@ void bind_isa(py::module_ module);
 void bind_shm(py::module_ module);
 void bind_shortcuts(py::module_ module);
 void bind_kernels(py::module_ module);
+void bind_replay(py::module_ module);
 void bind_nccl(py::module_ module);
 void bind_cuda(py::module_ module);
 
@@ -44,4 +49,17 @@ template <>
 struct pybind11::detail::type_caster<tpcomm::Tensor> {
   PYBIND11_TYPE_CASTER(tpcomm::Tensor, const_name("torch.Tensor"));
   bool load(handle source, bool) { return tpcomm::borrow_tensor(source, value); }
+};
+
+// From a `tpcomm.kernels.Weight`, or from the tensor of a dense one.
+template <>
+struct pybind11::detail::type_caster<tpcomm::Weight> {
+  PYBIND11_TYPE_CASTER(tpcomm::Weight, const_name("Weight | torch.Tensor"));
+  bool load(handle source, bool) {
+    if (!isinstance<tuple>(source)) return tpcomm::borrow_tensor(source, value.values);
+    const auto fields = reinterpret_borrow<tuple>(source);
+    if (fields.size() != 2 || !isinstance<str>(fields[1])) return false;
+    value.format = tpcomm::parse_weight_format(std::string(str(fields[1])));
+    return tpcomm::borrow_tensor(fields[0], value.values);
+  }
 };

@@ -1,4 +1,6 @@
 // Reads torch tensors through DLPack's C exchange table, a versioned ABI that needs no libtorch.
+#include <algorithm>
+
 #include "bindings/python.h"
 #include "core/errors.h"
 
@@ -154,6 +156,18 @@ bool borrow_tensor(py::handle object, Tensor& tensor) {
   tensor.data = tensor.bytes() + view.byte_offset;
   require(has_memory(object, tensor), "this ", tensor, " tensor has no memory behind it");
   return true;
+}
+
+bool still_describes(const Tensor& tensor, py::handle object) {
+  DlTensor view;
+  if (torch().exchange->borrow(object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  return static_cast<std::byte*>(view.data) + view.byte_offset == tensor.data &&
+         dtype_of(view) == tensor.dtype &&
+         std::equal(view.shape, view.shape + view.ndim, tensor.shape, tensor.shape + tensor.ndim) &&
+         std::equal(view.strides, view.strides + view.ndim, tensor.strides);
 }
 
 void bind_tensor(py::module_ module) {

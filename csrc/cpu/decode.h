@@ -1,10 +1,10 @@
-// The fused steps of decoding one token. tpcomm/ops/decode.py defines each in plain torch.
+// The fused steps of decoding one token. tpcomm/kernels/definitions.py has each in plain torch.
 // All memory is dense, and of `dtype` unless its type says otherwise. Arithmetic is in fp32.
 #pragma once
 
 #include <cstdint>
 
-#include "core/dtype.h"
+#include "core/weight.h"
 #include "cpu/isa.h"
 
 namespace tpcomm::cpu {
@@ -13,12 +13,12 @@ namespace tpcomm::cpu {
 // silu(y[:, :n / 2]) * y[:, n / 2:]; otherwise y.
 struct NormLinear {
   DType dtype;
-  std::int64_t rows, n, k;  // rows <= kMaxFewRows
-  const void* x;            // [rows, k]
-  const void* scale;        // [k], or null for no norm
+  std::int64_t rows;  // at most kMaxFewRows
+  const void* x;      // [rows, k]
+  const void* scale;  // [k], or null for no norm
   float eps;
-  const void* weight;  // [n, k]
-  const void* bias;    // [n], or null
+  Weight weight;     // [n, k]
+  const void* bias;  // [n], or null
   bool gated;
   void* out;
 };
@@ -28,8 +28,13 @@ void norm_linear(const NormLinear& op, int threads);
 
 inline constexpr std::int64_t kMaxHeadDim = 512;
 
-// Rotates each sequence's new query and key, stores its key and value at its position, and attends
-// to the cache up to there. Query head h reads KV head (h + skipped) / group.
+struct HeadNorm {
+  const void* scale = nullptr;  // [dim], or null for no norm
+  float eps = 0;
+};
+
+// Normalizes and rotates each sequence's new query and key, stores its key and value at its
+// position, and attends to the cache up to there. Query head h reads KV head (h + skipped) / group.
 struct CachedAttention {
   DType dtype;
   std::int64_t batch, heads, kv_heads, group, skipped;
@@ -40,9 +45,20 @@ struct CachedAttention {
   const float* rotary;            // [capacity, 2, dim / 2]: cosines, then sines
   void* cache;                    // [batch, 2, kv_heads, capacity, dim]: keys, then values
   void* out;                      // [batch, heads, dim]
+  HeadNorm query_norm = {}, key_norm = {};
 };
 
 template <Isa>
 void cached_attention(const CachedAttention& op, int threads);
+
+// Copies the row of each id that this rank holds, and gives zeros for the others.
+struct Embedding {
+  DType dtype;
+  std::int64_t count;
+  const std::int64_t* ids;  // [count]
+  Weight weight;            // the rows of the ids from first_id on
+  std::int64_t first_id, vocabulary;
+  void* out;  // [count, the weight's width]
+};
 
 }  // namespace tpcomm::cpu

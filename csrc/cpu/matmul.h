@@ -3,16 +3,16 @@
 
 #include <cstdint>
 
-#include "core/dtype.h"
+#include "core/weight.h"
 
 namespace tpcomm::cpu {
 
 inline constexpr std::int64_t kMaxFewRows = 16;
 
-// out [rows, n] = x [rows, k] times the transpose of weight [n, k], all dense, summed in fp32.
-// Needs rows <= kMaxFewRows and is_kernel_float(dtype); any size may be 0. The bits of an element
-// depend on neither `threads` nor the other rows.
-void matmul_f32(const void* x, const void* weight, float* out, DType dtype, std::int64_t rows,
-                std::int64_t n, std::int64_t k, int threads);
+// out [rows, n] = x [rows, k] times the transpose of the `n` rows of `weight` from `first_row` on,
+// summed in fp32. Needs rows <= kMaxFewRows, is_kernel_float(dtype) and weight.serves(dtype); any
+// size may be 0. The bits of an element depend on neither `threads` nor the other rows.
+void matmul_f32(const void* x, const Weight& weight, std::int64_t first_row, std::int64_t n,
+                float* out, DType dtype, std::int64_t rows, int threads);
 
 }  // namespace tpcomm::cpu

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tpcomm._C import kernels
-from tpcomm.kernels import Heads, cached_attention, definitions
+from tpcomm.kernels import Heads, Norm, cached_attention, definitions
 from tpcomm.llama import Rope
 
 # The KV head of each query head: plain, grouped, and groups that other ranks hold a part of.
@@ -52,6 +52,23 @@ def check_step(attend, kv_index, dim, positions, dtype):
         torch.testing.assert_close(
             result.double(), torch.stack(rows), rtol=tolerance, atol=tolerance
         )
+
+
+def test_head_norms_match_fp64(isa, dtype):
+    for kv_index, dim in zip(KV_INDICES[1:], [2, 64, 10, 80, 128], strict=True):
+        qkv, rotary, heads, cache, positions = problem(kv_index, dim, [0, 9], dtype)
+        norms = [Norm((0.5 + torch.rand(dim)).to(dtype), eps) for eps in (1e-6, 0.5)]
+        q, k, v = qkv.double().view(2, -1, dim).split([heads.query, heads.kv, heads.kv], dim=1)
+        q, k = (
+            x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt() * norm.weight
+            for x, norm in zip((q, k), norms, strict=True)
+        )
+        exact = exact_step(torch.cat([q, k, v], dim=1)[1], kv_index, cache[1], 9)
+        out, layout = qkv.new_empty(2, heads.query * dim), (heads.query, heads.group, heads.skipped)
+        assert kernels.cached_attention(qkv, cache, rotary, positions, *layout, out, 1, norms)
+        tolerance = 4 * torch.finfo(dtype).eps + 1e-5
+        actual = out[1].double(), cache[1].double()
+        torch.testing.assert_close(actual, exact, rtol=tolerance, atol=tolerance)
 
 
 def test_native_step_matches_fp64(isa, dtype):

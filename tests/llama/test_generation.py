@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import tpcomm
-from tests.llama.reference import greedy, load_reference, random_ids, relative_error, stepped_logits
+from tests.llama.reference import greedy, load_reference, random_ids
 from tests.llama.tiny import write_checkpoint
-from tpcomm._C import kernels
-from tpcomm.llama import Llama, decoder, fusion
+from tpcomm.llama import Llama
 from tpcomm.llama.sampling import Sampler
 from tpcomm.sharding import split_sizes
 
@@ -126,58 +125,25 @@ def test_bad_arguments_are_refused_and_the_model_goes_on(ranks, tiny):
     assert ranks.run(2, body) == [256, 256]
 
 
-def test_hooks_are_not_fused_away(ranks, tiny, tiny_reference):
+def test_sampling_moves_every_ranks_random_state_alike(ranks, tiny):
     def body(comm):
-        model, ids = Llama.from_pretrained(tiny), random_ids(1, 8)
-        model.model.layers[1].mlp.gate_up_proj.register_forward_hook(lambda *call: 3 * call[-1])
-        model.model.norm.register_forward_pre_hook(lambda _, given: given[0] + 1)
-        return stepped_logits(model, ids, 4), model(ids).detach()[:, 3:]
+        model = Llama.from_pretrained(tiny)
+        untouched = torch.manual_seed(0).get_state()
+        model.generate([5, 6], 4, temperature=1, seed=1)
+        assert torch.equal(torch.get_rng_state(), untouched)
+        model.generate([5, 6], 4, temperature=1)
+        assert not torch.equal(torch.get_rng_state(), untouched)
+        return torch.rand(4).tolist()
 
-    stepped, whole = ranks.run(2, body)[0]
-    assert relative_error(stepped, whole) < 1e-5
-    assert relative_error(stepped, tiny_reference(random_ids(1, 8)).logits.detach()[:, 3:]) > 0.1
+    first, *others = ranks.run(3, body)
+    assert others == [first, first]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_one_native_call_gives_the_bits_of_the_separate_steps(ranks, tmp_path, dtype):
-    write_checkpoint(tmp_path, attention_bias=True, mlp_bias=True)
-    ids = random_ids(3, 9)
-    ids[:, 5] = torch.tensor([0, 86, 87])  # the ends of the ranks' runs of the vocabulary
-    ids[:, 6] = torch.tensor([172, 173, 258])
-
+def test_generating_goes_on_after_a_callback_raises(ranks, tiny, tiny_reference):
     def body(comm):
-        model, taken, native = Llama.from_pretrained(tmp_path, dtype), [], kernels.decode_token
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kernels, "decode_token", lambda *all: taken.append(native(*all)) or True)
-            together = stepped_logits(model, ids, 4)
-        assert taken == [True] * 5
-        for rank in range(comm.size):  # a hook makes one more rank take the separate steps
-            if rank == comm.rank:
-                model.model.embed_tokens.register_forward_hook(lambda *_: None)
-            assert torch.equal(stepped_logits(model, ids, 4), together)
+        model, steps = Llama.from_pretrained(tiny), iter(range(3))
+        with pytest.raises(StopIteration):
+            model.generate([5, 6], 9, on_tokens=lambda _: next(steps))
+        return model.generate([5, 6], 9)
 
-    ranks.run(3, body)
-
-
-def test_the_step_that_a_gpu_replays_is_static(ranks, tiny, tiny_reference):
-    """Traced once and replayed on the CPU, as a CUDA graph is: no Python runs between tokens."""
-    ids = random_ids(2, 12)
-
-    def body(comm):
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        def replay(self):
-            if not graphs:
-                graphs.append(make_fx(lambda: eager(self))())
-            return graphs[0]()
-
-        graphs, eager = [], decoder.Decoder._forward
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(decoder.Decoder, "_forward", replay)
-            patch.setattr(fusion, "native_step", lambda *_: lambda tokens: None)
-            logits = stepped_logits(Llama.from_pretrained(tiny), ids, 3)
-        assert "scatter_" in graphs[0].code and "local_scalar" not in graphs[0].code
-        return logits
-
-    for logits in ranks.run(2, body):
-        assert relative_error(logits, tiny_reference(ids).logits.detach()[:, 2:]) < 1e-5
+    assert ranks.run(2, body) == [greedy(tiny_reference, [5, 6], 9)] * 2

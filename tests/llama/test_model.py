@@ -32,6 +32,25 @@ VARIANTS = {
     "old llama3 rope": (2, {"rope_theta": 500.0, "rope_scaling": LLAMA3}),
     "new llama3 rope": (2, {"rope_parameters": {**LLAMA3, "rope_theta": 700.0}}),
     "new plain rope": (2, {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    "linear rope, past the unscaled context": (
+        2,
+        {"max_position_embeddings": 8, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ),
+    **{
+        f"{family} on {size}": (size, {"model_type": family})
+        for family in ("mistral", "qwen2", "qwen3")
+        for size in (1, 2, 3)
+    },
+    "mistral, up to its window": (2, {"model_type": "mistral", "sliding_window": 32}),
+    "qwen2, with a window that is off": (2, {"model_type": "qwen2", "sliding_window": 4}),
+    "qwen2, with a window on no layer": (
+        2,
+        {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": True},
+    ),
+    "qwen3, tied, with biases": (
+        2,
+        {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
+    ),
 }
 
 
@@ -58,6 +77,9 @@ def test_logits_and_text_match_transformers(ranks, tmp_path, size, fields):
         (2, False, {"attention_bias": True, "mlp_bias": True, "pad_token_id": 7}),
         (4, True, {"tie_word_embeddings": True}),
         (2, True, {"num_key_value_heads": 1}),
+        (2, False, {"model_type": "qwen2"}),
+        (2, False, {"model_type": "qwen3"}),
+        (3, True, {"model_type": "qwen3", "num_key_value_heads": 1}),
     ],
 )
 def test_gradients_match_transformers(ranks, tmp_path, size, recompute, fields):
@@ -79,6 +101,45 @@ def test_gradients_match_transformers(ranks, tmp_path, size, recompute, fields):
     expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
     for gradients in ranks.run(size, body):
         torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "mistral"},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
+        {
+            "model_type": "qwen3",
+            "use_sliding_window": True,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_a_sliding_window_is_refused_just_where_it_would_matter(ranks, tmp_path, fields):
+    ids, message = random_ids(1, 7), "context of 6: attention past its sliding_window"
+    windowed = load_reference(write_checkpoint(tmp_path, sliding_window=6, **fields))(ids).logits
+    wider = load_reference(write_checkpoint(tmp_path / "wider", sliding_window=7, **fields))
+    assert relative_error(wider(ids).logits[:, 6].detach(), windowed[:, 6].detach()) > 0.01
+
+    def body(comm):
+        model = Llama.from_pretrained(tmp_path)
+        for too_long in (lambda: model(ids), lambda: model.generate(ids[:, :3], 4)):
+            with pytest.raises(ValueError, match=message):
+                too_long()
+        return model(ids[:, :6]).detach()
+
+    assert relative_error(ranks.run(2, body)[0], windowed[:, :6].detach()) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fields_that_a_config_leaves_out_have_transformers_defaults(family):
+    from transformers import AutoConfig
+
+    theirs, ours = AutoConfig.for_model(family), LlamaConfig.from_dict({"model_type": family})
+    shared = {name: value for name, value in vars(ours).items() if hasattr(theirs, name)}
+    assert len(shared) > 10 and shared == {name: getattr(theirs, name) for name in shared}
+    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
 
 
 def test_whole_state_has_transformers_names(ranks, tiny, tiny_reference):

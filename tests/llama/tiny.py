@@ -46,8 +46,8 @@ def random_weights(config, seed=0):
         if bias:
             weights[f"{name}.bias"] = 0.3 * torch.randn(rows, generator=generator)
 
-    def norm(name):
-        weights[f"{name}.weight"] = 0.5 + torch.rand(hidden, generator=generator)
+    def norm(name, size=hidden):
+        weights[f"{name}.weight"] = 0.5 + torch.rand(size, generator=generator)
 
     linear("model.embed_tokens", config["vocab_size"], hidden)
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
@@ -57,7 +57,10 @@ def random_weights(config, seed=0):
             ("v", keys, hidden),
             ("o", hidden, queries),
         ]:
-            linear(f"{layer}.self_attn.{name}_proj", *shape, config.get("attention_bias"))
+            bias = name != "o" if config["model_type"] == "qwen2" else config.get("attention_bias")
+            linear(f"{layer}.self_attn.{name}_proj", *shape, bias)
+        for name in "qk" if config["model_type"] == "qwen3" else ():
+            norm(f"{layer}.self_attn.{name}_norm", config["head_dim"])
         for name, *shape in [
             ("gate", width, hidden),
             ("up", width, hidden),

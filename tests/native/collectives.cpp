@@ -125,7 +125,7 @@ Call multiplying(int size, DType dtype, int64_t rows, int64_t n, int64_t k) {
   }
   return [=](Rank& rank) {
     const Array out(dtype, {rows, n});
-    shm::linear_all_reduce(rank.team, rank.operand(xs[rank.index]), weights[rank.index].tensor(),
+    shm::linear_all_reduce(rank.team, rank.operand(xs[rank.index]), {weights[rank.index].tensor()},
                            bias.tensor(), residual.tensor(), out.tensor(), 1);
     check(out.is_near(exact, 1.01), "linear_all_reduce");
   };

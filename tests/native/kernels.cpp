@@ -23,12 +23,10 @@ void norm_linear(DType dtype, int64_t rows, int64_t n, int64_t k, bool gated) {
               out(dtype, {rows, gated ? n / 2 : n});
   const cpu::NormLinear op{dtype,
                            rows,
-                           n,
-                           k,
                            x.tensor().data,
                            scale.tensor().data,
                            1e-5,
-                           weight.tensor().data,
+                           {weight.tensor()},
                            bias.tensor().data,
                            gated,
                            out.tensor().data};

@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tpcomm.kernels import Weight
 from tpcomm.transports.nccl import overlap as nccl_overlap
 from tpcomm.transports.nccl.overlap import Overlap
 
@@ -86,11 +87,11 @@ def traced(name, dropped_wait=None):
     overlap._streams = trace
     whole, weight, bias = torch.ones(sum(ROWS), WIDTH), torch.ones(WIDTH, WIDTH), torch.ones(WIDTH)
     arguments = {
-        "linear_all_reduce": (whole, weight, bias, whole),
+        "linear_all_reduce": (whole, Weight(weight), bias, whole),
         "all_gather_linear": (torch.ones(ROWS[1], WIDTH), weight, bias, ROWS, whole),
         "linear_reduce_scatter": (whole, weight, bias, ROWS),
     }[name]
-    trace.note("the caller makes the operands", [], [*arguments[:3], whole])
+    trace.note("the caller makes the operands", [], [arguments[0], weight, bias, whole])
     with trace:
         getattr(overlap, name)(*arguments)
     used = [x for each in trace.operations for x in each.reads + each.writes]

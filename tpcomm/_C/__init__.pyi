@@ -1,6 +1,7 @@
 from . import cuda as cuda
 from . import kernels as kernels
 from . import nccl as nccl
+from . import replay as replay
 from . import shm as shm
 
 def running_seconds() -> float:

@@ -1,8 +1,6 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from tpcomm._C.shm import Team
+from tpcomm.kernels import HeadNorms, Weight
 
 MAX_ROWS: int
 
@@ -10,7 +8,7 @@ def norm_linear(
     x: Tensor,
     scale: Tensor | None,
     eps: float,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     gated: bool,
     out: Tensor,
@@ -27,23 +25,6 @@ def cached_attention(
     skipped: int,
     out: Tensor,
     threads: int,
-    /,
-) -> bool: ...
-def decode_token(
-    team: Team,
-    embedding: Tensor,
-    rows: Sequence[int],
-    layers: Sequence[tuple],
-    caches: Sequence[Tensor],
-    rotary: Tensor,
-    positions: Tensor,
-    heads: int,
-    group: int,
-    skipped: int,
-    hidden: Tensor,
-    qkv: Tensor,
-    attended: Tensor,
-    gated: Tensor,
-    threads: int,
+    norms: HeadNorms | None = None,
     /,
 ) -> bool: ...

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Shortcuts
 
@@ -39,7 +40,7 @@ class Team:
     def linear_all_reduce(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         residual: Tensor | None,
         out: Tensor,

@@ -44,8 +44,8 @@ class Case(NamedTuple):
 
 def check_cases(cases: Iterable[Case], config: LlamaConfig) -> None:
     for case in cases:
-        if case.length + case.decodes > (context := config.max_position_embeddings):
-            raise ValueError(f"{case} does not fit the model's context of {context}")
+        if case.length + case.decodes > config.context_length:
+            raise ValueError(f"{case} does not fit {config.describe_context()}")
 
 
 @torch.no_grad()
@@ -137,7 +137,7 @@ def _verified(
     entrants: dict[str, engines.Engine], model: Llama, batch: int, skipped: dict[str, str]
 ) -> dict[str, engines.Engine]:
     """Those whose prefill and step agree with the model's plain, uncached forward pass."""
-    length = min(_CHECKED_TOKENS, model.config.max_position_embeddings)
+    length = min(_CHECKED_TOKENS, model.config.context_length)
     ids = _draw(model, torch.Generator().manual_seed(0), batch, length)
     reference = model(ids)[:, -2:].float()
     tolerance = max(24 * torch.finfo(model.dtype).eps, 1e-3)

@@ -18,7 +18,7 @@ from tpcomm.llama.decoder import Decoder
 from tpcomm.llama.sampling import Sampler
 from tpcomm.nn import parallelize
 from tpcomm.sharding import Parts
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import Capabilities, Transport
 
 
 class Engine(ABC):
@@ -51,7 +51,7 @@ class Engine(ABC):
 class Own(Engine):
     def __init__(self, model: Llama) -> None:
         self._model, self._sizes = model, model.lm_head.split.sizes
-        self._choose = Sampler(model.comm, self._sizes, 0, None, None, None)
+        self._choose = Sampler(model.comm, self._sizes, 0, None, None, None).best_of
 
     def logits(self, ids: Tensor) -> Tensor:
         with contextlib.closing(Decoder(self._model, *ids.shape)) as decoder:
@@ -64,10 +64,10 @@ class Own(Engine):
         return self._model.comm.all_reduce_(whole)
 
     def prefill(self, ids: Tensor) -> None:
-        self._choose(Decoder(self._model, *ids.shape).prefill(ids.tolist()))
+        self._choose(Decoder(self._model, *ids.shape, greedy=True).prefill(ids.tolist()))
 
     def invent_context(self, batch: int, length: int) -> None:
-        self._decoder, self._length = Decoder(self._model, batch, length + 1), length
+        self._decoder, self._length = Decoder(self._model, batch, length + 1, True), length
         first, *others = self._decoder.caches
         first.normal_()
         for cache in others:
@@ -81,6 +81,7 @@ class Own(Engine):
 
     def drop_context(self) -> None:
         self._decoder.close()
+        self._model.release_decoder()
         del self._decoder
 
 
@@ -91,6 +92,7 @@ def over_torch_distributed(model: Llama) -> Iterator[Engine]:
     group = comm.group.subgroup(range(comm.size))
     assert group is not None
     transport = _TorchDistributed(group)
+    transport.capabilities = Capabilities(capturable=comm.device.type == "cuda")
     with Communicator(comm.device, transport, transport) as other:
         kept: dict[int, Any] = {id(each): each for each in model.parameters()}
         yield Own(copy.deepcopy(model, {**kept, id(comm): other}))

@@ -117,7 +117,9 @@ def _transformers(folder: Path, settings: Settings, device: torch.device) -> Ste
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(
+        device
+    )
     optimizer = torch.optim.AdamW(model.parameters(), _LR, weight_decay=0.0, fused=True)
 
     def step(batch: Batch) -> float:

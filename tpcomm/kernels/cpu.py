@@ -69,12 +69,10 @@ def cached_attention(
     norms: HeadNorms | None,
 ) -> Tensor | None:
     """`definitions.cached_attention`, or None. It reads the cache only up to `positions`."""
-    if norms is not None:
-        return None
     query, _, group, skipped, dim = heads
     out, threads = qkv.new_empty(*qkv.shape[:-1], query * dim), torch.get_num_threads()
     done = native.cached_attention(
-        qkv, cache, rotary, positions, query, group, skipped, out, threads
+        qkv, cache, rotary, positions, query, group, skipped, out, threads, norms
     )
     return out if done else None
 
@@ -91,9 +89,7 @@ def _few_rows(
     if x.is_neg() or weight.values.is_neg() or (bias is not None and bias.is_neg()):
         return False
     scale, eps = norm or (None, 0.0)
-    return native.norm_linear(
-        x, scale, eps, weight.values, bias, gated, out, torch.get_num_threads()
-    )
+    return native.norm_linear(x, scale, eps, weight, bias, gated, out, torch.get_num_threads())
 
 
 @functools.cache

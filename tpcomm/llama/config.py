@@ -4,20 +4,49 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Fields that would change the output, and the values at which they do not.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
-    "model_type": ("llama",),
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
     "quantization_config": (),
     "rope_interleaved": (False,),
-    "sliding_window": (),
+}
+
+
+class _Family(NamedTuple):
+    """How transformers reads the config of one `model_type`, where that differs from Llama's."""
+
+    defaults: Mapping[str, Any] = {}  # for fields that the file leaves out
+    fixed: Mapping[str, Any] = {}  # whatever the file says
+
+
+_NO_BIASES = {"attention_bias": False, "mlp_bias": False}
+_QWEN = {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+_MISTRAL = {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_FAMILIES = {
+    "llama": _Family(),
+    "mistral": _Family(_MISTRAL, _NO_BIASES),
+    "qwen2": _Family(_QWEN, {**_NO_BIASES, "qkv_bias": True}),
+    "qwen3": _Family({**_QWEN, "head_dim": 128}, {"mlp_bias": False, "qk_norm": True}),
 }
 _ROPE_FIELDS = {
     "default": (),
@@ -112,6 +141,9 @@ class LlamaConfig:
     stop_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None  # fills a finished sequence
     padding_idx: int | None = None  # its embedding gets no gradient
+    qkv_bias: bool = False  # biases on the queries, keys and values alone, as in Qwen2
+    qk_norm: bool = False  # an RMS norm of each query head and key head, as in Qwen3
+    sliding_window: int | None = None  # longer sequences are refused
 
     def __post_init__(self) -> None:
         heads = self.num_attention_heads
@@ -129,12 +161,29 @@ class LlamaConfig:
         for name in ("rms_norm_eps", "attention_dropout"):
             value = getattr(self, name)
             _require(_is_number(value) and value <= 1, name, value, "a number from 0 to 1")
-        for name in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
+        for name in ("attention_bias", "mlp_bias", "tie_word_embeddings", "qkv_bias", "qk_norm"):
             _require(getattr(self, name) in (True, False), name, getattr(self, name), "a boolean")
         ids = self.stop_ids
         _require(all(type(each) is int for each in ids), "eos_token_id", ids, "integers")
         for pad in (self.pad_token_id, self.padding_idx):
             _require(pad is None or type(pad) is int, "pad_token_id", pad, "an integer")
+        window = self.sliding_window
+        valid = window is None or (type(window) is int and window >= 1)
+        _require(valid, "sliding_window", window, "a positive integer")
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a sequence. Linear rope stretches it; a sliding window cuts it."""
+        stretch = max(self.rope.factor, 1) if self.rope.rope_type == "linear" else 1
+        limit = _LIMITS["max_position_embeddings"]
+        return min(int(self.max_position_embeddings * stretch), self.sliding_window or limit, limit)
+
+    def describe_context(self) -> str:
+        """`context_length`, in words for an error."""
+        text = f"the model's context of {self.context_length}"
+        if self.context_length == self.sliding_window:
+            return f"{text}: attention past its sliding_window is not supported"
+        return text
 
     def merged_parts(self, name: str) -> dict[str, int] | None:
         """The transformers tensors in a merged parameter, with the rows of each; else None."""
@@ -156,6 +205,7 @@ class LlamaConfig:
     ) -> "LlamaConfig":
         """From config.json and generation_config.json. Refuses, by name, what it cannot honour."""
         _refuse_unsupported(config)
+        config = _in_llama_terms(config)
         values = {
             field.name: config[field.name]
             for field in dataclasses.fields(cls)
@@ -169,6 +219,31 @@ class LlamaConfig:
         values["pad_token_id"] = tokens.get("pad_token_id")
         values["rope"] = Rope.from_dict(config)
         return cls(**values)
+
+
+def _in_llama_terms(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config`, with its family's differences from a Llama spelled out."""
+    kind = config.get("model_type") or "llama"
+    _require(kind in list(_FAMILIES), "model_type", kind, f"one of {list(_FAMILIES)}")
+    defaults, fixed = _FAMILIES[kind]
+    whole = {**defaults, **config, "qkv_bias": False, "qk_norm": False, **fixed}
+    window = whole.get("sliding_window")
+    if "sliding_window" not in defaults:
+        _require(window is None, "sliding_window", window, f"null in a {kind} model")
+    if "use_sliding_window" in defaults and not _has_sliding_layers(whole):
+        whole["sliding_window"] = None
+    return whole
+
+
+def _has_sliding_layers(config: Mapping[str, Any]) -> bool:
+    """Qwen's configs name a window even where no layer has one."""
+    if not config["use_sliding_window"]:
+        return False
+    if isinstance(kinds := config.get("layer_types"), list):
+        return any(kind != "full_attention" for kind in kinds)
+    first = config["max_window_layers"]
+    layers = config.get("num_hidden_layers", LlamaConfig.num_hidden_layers)
+    return not (_is_number(first) and _is_number(layers) and first >= layers)
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:

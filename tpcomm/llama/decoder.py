@@ -1,99 +1,116 @@
 """Running a network over a KV cache: the prompts at once, then a token at a time."""
 
+import math
+import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tpcomm.kernels.definitions import causal_attention
-from tpcomm.llama import fusion, memory
-from tpcomm.llama.model import Attend, Network
-from tpcomm.ops.local import cached_attention
+from tpcomm.communicator import Communicator, Sizes
+from tpcomm.llama import memory
+from tpcomm.llama.model import Cache, Network
+from tpcomm.llama.replay import Graph, Replayer
+from tpcomm.llama.sampling import best_candidates
+from tpcomm.sharding import split_sizes
 
 _PREFILL_TOKENS = 1024  # short prompts are padded and run together, up to this many positions
+_GPU_CAPACITY_STEP = 256  # so that calls of about the same length share one graph
+
+
+class _Memory(NamedTuple):
+    """What a step reads and writes besides the weights, and the CUDA graph that refers to it."""
+
+    purpose: tuple  # all that decides whether a decoder can use it
+    tokens: Tensor
+    cache: Cache
+    graph: Graph
+
+
+_kept: weakref.WeakKeyDictionary[Network, _Memory] = weakref.WeakKeyDictionary()
+
+
+def release(network: Network) -> None:
+    """Free the CUDA graph and the KV cache that the last decoder of `network` left."""
+    if (kept := _kept.pop(network, None)) is not None:
+        kept.graph.drop()
 
 
 class Decoder:
-    """`batch` sequences of up to `capacity` tokens. Use it under `no_grad`, and close it.
+    """Decodes `batch` sequences of up to `capacity` tokens. Use it under `no_grad`, and close it.
 
-    `prefill` and `step` are collective, and give this rank's logits for each sequence's next token.
+    `prefill` and `step` are collective. They give this rank's logits for each sequence's next
+    token, or if `greedy` their `best_candidates`. A step may overwrite the last step's result.
+
+    Attributes:
+        caches: Each layer's keys and values.
+        positions: Where each sequence's next token goes.
     """
 
-    def __init__(self, network: Network, batch: int, capacity: int) -> None:
-        heads, device = network.heads, network.device
+    def __init__(self, network: Network, batch: int, capacity: int, greedy: bool = False) -> None:
         self._network = network
-        self._rotary = network.rotary_table(capacity)
-        shapes = [(batch, 2, heads.kv, capacity, heads.dim)] * len(network.model.layers)
-        self.caches = memory.zeros(shapes, network.dtype, device)
-        self._tokens, self.positions = torch.zeros(2, batch, dtype=torch.int64, device=device)
-        self._embed = network.model.embed_tokens
-        self._layers = [fusion.layer(layer) for layer in network.model.layers]
-        self._head = fusion.head(network.model.norm, network.lm_head)
-        self._attends = [self._attend_to(cache) for cache in self.caches]
-        self._native = fusion.native_step(
-            network, self._layers, self.caches, self._rotary, self.positions
-        )
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._memory = _memory_for(network, batch, capacity, greedy)
+        _, tokens, cache, graph = self._memory
+        self.caches, self.positions = cache.layers, cache.positions
+        forward = partial(network, tokens, gather=False, cache=cache)
+        sizes = split_sizes(network.config.vocab_size, network.comm.size) if greedy else None
+        self._finish = partial(_finish, cache.positions, network.comm, sizes)
+        self._step = Replayer(network, network.comm, tokens, forward, self._finish, graph)
 
     def prefill(self, prompts: Sequence[list[int]]) -> Tensor:
-        lengths = [len(prompt) for prompt in prompts]
-        self.positions.copy_(torch.tensor(lengths, device="cpu"))
-        together, last_states = max(1, _PREFILL_TOKENS // max(lengths)), []
+        """Start each sequence with its prompt. They may differ in length."""
+        network, lengths = self._network, [len(prompt) for prompt in prompts]
+        self.positions.copy_(torch.tensor(lengths, device="cpu") - 1)
+        together, logits = max(1, _PREFILL_TOKENS // max(lengths)), []
         for first in range(0, len(prompts), together):
             rows = slice(first, first + together)
             # Padding follows a prompt, so it is never attended to, and later tokens overwrite it.
             longest = max(lengths[rows])
-            ids = [prompt + prompt[-1:] * (longest - len(prompt)) for prompt in prompts[rows]]
-            x = self._embed(torch.tensor(ids, device=self.positions.device))
-            attend = partial(causal_attention, rotary=self._rotary, heads=self._network.heads)
-            for layer, cache in zip(self._layers, self.caches, strict=True):
-                x = layer(x, partial(attend, cache=cache[rows]))
-            last_states.append(x[torch.arange(len(x), device=x.device), self.positions[rows] - 1])
-        return self._head(torch.cat(last_states))
+            padded = [prompt + prompt[-1:] * (longest - len(prompt)) for prompt in prompts[rows]]
+            layers = [layer[rows] for layer in self.caches]
+            cache = Cache(layers, self._memory.cache.rotary, self.positions[rows], prefill=True)
+            ids = torch.tensor(padded, device=self.positions.device)
+            logits.append(network(ids, gather=False, cache=cache))
+        return self._finish(torch.cat(logits))
 
     def step(self, tokens: list[int]) -> Tensor:
-        """On a GPU, the next call overwrites the result."""
-        if (hidden := self._native(tokens)) is not None:
-            logits = self._head(hidden)
-        else:
-            self._tokens.copy_(torch.tensor(tokens, device="cpu"))
-            logits = self._replay() if self._tokens.is_cuda else self._forward()
-        self.positions += 1
-        return logits
+        """Add one token to each sequence."""
+        self._memory.tokens.copy_(torch.tensor(tokens, device="cpu").unsqueeze(1))
+        return self._step()
 
     def close(self) -> None:
-        """NCCL cannot close a communicator while a graph holds its collectives."""
-        if self._graph is not None:
-            self._graph.reset()
-            self._graph = None
+        """Leave the CUDA graph, if there is one, to the network's next decoder."""
+        if self._memory.graph.signature is not None:
+            release(self._network)
+            _kept[self._network] = self._memory
+        else:
+            self._memory.graph.drop()  # of a capture that failed
 
-    def _forward(self) -> Tensor:
-        """Reads only tensors that stay in place, and gives the same result when repeated."""
-        x = self._embed(self._tokens)
-        for layer, attend in zip(self._layers, self._attends, strict=True):
-            x = layer(x, attend)
-        return self._head(x)
 
-    def _replay(self) -> Tensor:
-        with torch.cuda.device(self._tokens.device):
-            if self._graph is None:
-                self._capture()
-            assert self._graph is not None
-            self._graph.replay()
-        return self._replayed_logits
+def _finish(positions: Tensor, comm: Communicator, greedy_sizes: Sizes, logits: Tensor) -> Tensor:
+    positions += 1
+    logits = logits.squeeze(1)
+    return logits if greedy_sizes is None else best_candidates(logits, comm, greedy_sizes)
 
-    def _capture(self) -> None:
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._forward()  # cuBLAS and NCCL set themselves up on first use, which a graph forbids
-            self._network.comm.synchronize(messages=False)
-        self._graph = torch.cuda.CUDAGraph()
-        # thread_local: NCCL's threads and the watchdog go on calling CUDA meanwhile.
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._replayed_logits = self._forward()
 
-    def _attend_to(self, cache: Tensor) -> Attend:
-        rotary, heads, positions = self._rotary, self._network.heads, self.positions
-        return lambda qkv: cached_attention(qkv, rotary, heads, cache, positions)
+def _memory_for(network: Network, batch: int, capacity: int, greedy: bool) -> _Memory:
+    heads, dtype, device = network.heads, network.dtype, network.device
+    if device.type == "cuda":
+        rounded = math.ceil(capacity / _GPU_CAPACITY_STEP) * _GPU_CAPACITY_STEP
+        capacity = max(capacity, min(rounded, network.config.context_length))
+    rotary = network.rotary_table(capacity)
+    shapes = [(batch, 2, heads.kv, capacity, heads.dim)] * len(network.model.layers)
+    purpose = shapes, dtype, device, greedy, torch.is_inference_mode_enabled()
+    if network in _kept and _kept[network].purpose == purpose:
+        kept = _kept.pop(network)
+        kept.cache.rotary.copy_(rotary)
+        for layer in kept.cache.layers:
+            layer.zero_()  # attention in plain torch needs it finite past the positions
+        return kept
+    release(network)
+    tokens = torch.zeros(batch, 1, dtype=torch.int64, device=device)
+    positions = torch.zeros(batch, dtype=torch.int64, device=device)
+    cache = Cache(memory.zeros(shapes, dtype, device), rotary, positions)
+    return _Memory(purpose, tokens, cache, Graph())

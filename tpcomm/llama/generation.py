@@ -17,6 +17,7 @@ OnTokens = Callable[[list[int | None]], object]  # each prompt's new token; None
 def checked_prompts(
     prompts: Sequence[Sequence[int]], max_new_tokens: int, config: LlamaConfig
 ) -> list[list[int]]:
+    """`prompts` as lists of ints. Raises `TypeError` or `ValueError` if the model cannot go on."""
     try:
         checked = [[operator.index(token) for token in prompt] for prompt in prompts]
     except TypeError as error:
@@ -26,10 +27,10 @@ def checked_prompts(
     for prompt in checked:
         if not prompt:
             raise ValueError("a prompt needs at least one token")
-        if len(prompt) + max_new_tokens > config.max_position_embeddings:
+        if len(prompt) + max_new_tokens > config.context_length:
             raise ValueError(
                 f"a prompt of {len(prompt)} tokens and {max_new_tokens} new ones do not fit "
-                f"the model's context of {config.max_position_embeddings}"
+                + config.describe_context()
             )
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < config.vocab_size:
@@ -55,12 +56,13 @@ def continue_prompts(
     # The cache has the weights' dtype, which autocast would not keep to.
     with (
         torch.autocast(network.device.type, enabled=False),
-        closing(Decoder(network, len(prompts), capacity)) as decoder,
+        closing(Decoder(network, len(prompts), capacity, sampler.greedy)) as decoder,
     ):
+        choose = sampler.best_of if sampler.greedy else sampler
         tokens: list[int] = []
         for _ in range(max_new_tokens):
             # A sequence that has stopped keeps its row, so that every step has one shape.
-            tokens = sampler(decoder.step(tokens) if tokens else decoder.prefill(prompts))
+            tokens = choose(decoder.step(tokens) if tokens else decoder.prefill(prompts))
             new = [token if live else None for token, live in zip(tokens, running, strict=True)]
             for row, token in enumerate(new):
                 if token is not None:

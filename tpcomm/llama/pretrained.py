@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpcomm.agreement import require_same
-from tpcomm.llama import generation, loading
+from tpcomm.llama import decoder, generation, loading
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.model import Network
 from tpcomm.llama.sampling import Sampler
@@ -31,7 +31,19 @@ class Llama(Network):
     ) -> "Llama":
         """Reads this rank's shard of a transformers checkpoint onto the communicator's device.
 
-        `dtype` defaults to that of the stored weights. `progress` gets the bytes done and in all.
+        Args:
+            name_or_dir: A hub name or a folder, with a Llama, Mistral, Qwen2 or Qwen3 model.
+            dtype: By default, that of the stored weights.
+            revision: A branch, tag or commit on the hub.
+            progress: Gets the bytes of this rank's shard that are read, and their total.
+            comm: The ranks that share the model.
+
+        Returns:
+            The model, in eval mode.
+
+        Raises:
+            OSError: A file is missing, or cannot be downloaded.
+            ValueError: The config or a tensor is damaged or unsupported; it is named.
         """
         from tpcomm.llama import files  # needs the llama extra, which from_config does not
 
@@ -51,7 +63,17 @@ class Llama(Network):
         seed: int = 0,
         comm: CommLike = None,
     ) -> "Llama":
-        """A model of random weights, which depend on `seed` but not on the rank count."""
+        """A model of random weights.
+
+        Args:
+            config: Its shape.
+            dtype: fp32, bf16, fp16 or fp64.
+            seed: The weights depend on it, and not on the rank count.
+            comm: The ranks that share the model.
+
+        Returns:
+            This rank's shard, in eval mode on the communicator's device.
+        """
         model = cls(config, resolve(comm))
         loading.draw_weights(model, dtype, seed)
         return model.eval()
@@ -68,10 +90,25 @@ class Llama(Network):
         *,
         on_tokens: generation.OnTokens | None = None,
     ) -> Any:
-        """Collective. The prompts and their new tokens, the same on every rank.
+        """Collective. Continue each prompt, with the same tokens on every rank.
 
-        A tensor gives a tensor, padded after a stop; lists, which may differ in length, give
-        lists. Temperature 0 is greedy. `on_tokens` gets each step's tokens as they are chosen.
+        Args:
+            ids: One prompt or a batch. Prompts in a list may differ in length.
+            max_new_tokens: The most tokens to add to each.
+            temperature: 0 is greedy.
+            top_p: Sample among the fewest tokens that have this probability together.
+            top_k: Sample among this many tokens. It applies before `top_p`.
+            seed: Makes sampling repeatable. Without it, torch's CPU random state is used.
+            ignore_eos: Go on past the config's stop ids.
+            on_tokens: Gets each step's tokens, with None for a prompt that has stopped.
+
+        Returns:
+            The prompts and their new tokens: lists for lists, and for a tensor a tensor that is
+            padded after a stop.
+
+        Raises:
+            TypeError, ValueError: An argument is bad, or the text would not fit the context.
+            MismatchError: The ranks have different arguments.
         """
         config = self.config
         given: Any = ids.tolist() if isinstance(ids, Tensor) else ids
@@ -99,6 +136,10 @@ class Llama(Network):
         padded = [text + pad * (longest - len(text)) for text in texts]
         result = torch.tensor(padded, dtype=torch.int64, device=ids.device)
         return result.view(*ids.shape[:-1], longest)
+
+    def release_decoder(self) -> None:
+        """Free the CUDA graph and the KV cache that `generate` keeps on a GPU for its next call."""
+        decoder.release(self)
 
     def original_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole tensors under transformers' names: views of the merged ones that `state` has."""

@@ -15,6 +15,7 @@ _NOT_FINITE = -1
 
 
 def check_sampling(temperature: float, top_p: float | None, top_k: int | None) -> None:
+    """Raise `ValueError` for a sampling option that is out of its range."""
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be 0 or more, not {temperature}")
     if top_p is not None and not 0 < top_p <= 1:
@@ -24,7 +25,13 @@ def check_sampling(temperature: float, top_p: float | None, top_k: int | None) -
 
 
 class Sampler:
-    """Gives every rank the same tokens. Only rank 0's seed or random state is used."""
+    """Gives every rank the same tokens. Only rank 0's seed or random state decides them.
+
+    Args:
+        comm: The ranks.
+        vocab_sizes: The length of each rank's run of the vocabulary.
+        temperature, top_p, top_k, seed: As in `Llama.generate`.
+    """
 
     def __init__(
         self,
@@ -38,42 +45,47 @@ class Sampler:
         check_sampling(temperature, top_p, top_k)
         self._comm = comm
         self._sizes = vocab_sizes
-        self._first_id = sum(vocab_sizes[: comm.rank])
         self._temperature, self._top_p, self._top_k = temperature, top_p, top_k
         self._generator = None
         if seed is not None:
             self._generator = torch.Generator().manual_seed(operator.index(seed) % 2**64)
 
+    @property
+    def greedy(self) -> bool:
+        """Whether `best_candidates` are all that it needs of the logits."""
+        return not self._temperature
+
     def __call__(self, logits: Tensor) -> list[int]:
-        """Collective. A token for each row of this rank's `logits`, [batch, its vocabulary]."""
-        tokens = self._sample(logits) if self._temperature else self._greedy(logits)
-        if _NOT_FINITE in tokens:
-            raise ValueError(
-                f"the model's {logits.dtype} logits are not finite: its weights are damaged, "
-                "or it needs a dtype of wider range"
-            )
-        return tokens
+        """Collective. A token for each row of this rank's `logits`, [batch, its vocabulary].
 
-    def _greedy(self, logits: Tensor) -> list[int]:
-        """The ranks exchange only their best candidates. A tie goes to the lowest id."""
-        everyone = self._to_host(self._comm.all_gather(_best_of_rows(logits, self._first_id)))
-        tokens, batch = [], len(logits)
-        for candidates in (everyone[row::batch] for row in range(batch)):
-            best, token = max(candidates, key=operator.itemgetter(0))
-            finite = math.isfinite(best) and not any(math.isnan(each) for each, _ in candidates)
-            tokens.append(int(token) if finite else _NOT_FINITE)
-        return tokens
-
-    def _sample(self, logits: Tensor) -> list[int]:
+        Raises:
+            ValueError: A row's best logit is infinite, or it has a NaN.
+        """
+        if self.greedy:
+            return self.best_of(best_candidates(logits, self._comm, self._sizes))
         whole = self._comm.all_gather(logits, dim=1, sizes=self._sizes)
         self._comm.synchronize(messages=False)
+        # Every rank draws, so that random states which are equal stay so.
+        uniform = torch.rand(
+            len(whole), 1, dtype=torch.float64, device="cpu", generator=self._generator
+        )
         if self._comm.rank == 0:
-            tokens = self._draw(whole.double())
+            tokens = self._draw(whole.double(), uniform.to(whole.device))
         else:
             tokens = torch.empty(len(whole), dtype=torch.int64, device=whole.device)
-        return self._to_host(self._comm.broadcast_(tokens))
+        return _checked(self._to_host(self._comm.broadcast_(tokens)))
 
-    def _draw(self, logits: Tensor) -> Tensor:
+    def best_of(self, candidates: Tensor) -> list[int]:
+        """The greedy tokens, from `best_candidates`. A tie goes to the lowest id."""
+        everyone, tokens = self._to_host(candidates), []
+        batch = len(everyone) // self._comm.size
+        for offers in (everyone[row::batch] for row in range(batch)):
+            best, token = max(offers, key=operator.itemgetter(0))
+            finite = math.isfinite(best) and not any(math.isnan(each) for each, _ in offers)
+            tokens.append(int(token) if finite else _NOT_FINITE)
+        return _checked(tokens)
+
+    def _draw(self, logits: Tensor, uniform: Tensor) -> Tensor:
         best = logits.amax(dim=1, keepdim=True)
         weights = ((logits - best) / self._temperature).exp()
         ids = None
@@ -83,18 +95,32 @@ class Sampler:
             weights, order = _nucleus(weights, self._top_p)
             ids = order if ids is None else ids.gather(1, order)
         bounds = weights.cumsum(dim=1)
-        uniform = torch.rand(best.shape, dtype=best.dtype, device="cpu", generator=self._generator)
         # The first bound above the draw; a token of weight zero is never the first.
-        chosen = torch.searchsorted(bounds, uniform.to(best.device) * bounds[:, -1:], right=True)
+        chosen = torch.searchsorted(bounds, uniform * bounds[:, -1:], right=True)
         chosen = chosen.clamp(max=bounds.shape[1] - 1)
         tokens = chosen if ids is None else ids.gather(1, chosen)
         return tokens.where(best.isfinite(), _NOT_FINITE).flatten()
 
     def _to_host(self, x: Tensor) -> list:
-        self._comm.synchronize(
-            messages=False
-        )  # unlike tolist, it has a deadline and reports a lost rank
+        self._comm.synchronize(messages=False)  # unlike tolist, it has a deadline
         return x.tolist()
+
+
+def best_candidates(logits: Tensor, comm: Communicator, vocab_sizes: Sequence[int]) -> Tensor:
+    """Collective. Each rank's best logit of each row, and its id: [ranks * batch, 2] in fp64.
+
+    On a GPU nothing in it waits for the host, so a CUDA graph can hold it.
+    """
+    return comm.all_gather(_best_of_rows(logits, sum(vocab_sizes[: comm.rank])))
+
+
+def _checked(tokens: list[int]) -> list[int]:
+    if _NOT_FINITE in tokens:
+        raise ValueError(
+            "the model's logits are not finite: its weights are damaged, "
+            "or it needs a dtype of wider range"
+        )
+    return tokens
 
 
 def _best_of_rows(logits: Tensor, first_id: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tpcomm import ops
 from tpcomm.communicator import Sizes
+from tpcomm.kernels import Weight
 from tpcomm.nn.gradients import synced
 from tpcomm.nn.layout import Layout, recorded_layouts
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
@@ -118,7 +119,7 @@ class ColumnParallelLinear(_ParallelLinear):
             out = ops.all_gather_linear(x, weight, bias, dim, sizes, comm=comm)
         else:
             x = ops.all_reduce_grad(x, comm=comm) if self.sum_input_grad else x
-            out = local_linear(x, weight, bias)
+            out = local_linear(x, Weight(weight, self.weight_format), bias)
         return ops.all_gather(out, -1, self.split.sizes, comm=comm) if self.gather_output else out
 
 
@@ -168,7 +169,8 @@ class RowParallelLinear(_ParallelLinear):
             dim = self.sequence_dim
             out = ops.linear_reduce_scatter(x, weight, self.bias, dim, sizes, comm=comm)
         elif self.reduce_output:
-            return ops.linear_all_reduce(x, weight, self.bias, residual, comm=comm)
+            stored = Weight(weight, self.weight_format)
+            return ops.linear_all_reduce(x, stored, self.bias, residual, comm=comm)
         else:
-            out = local_linear(x, weight, None)
+            out = local_linear(x, Weight(weight, self.weight_format), None)
         return out if residual is None else out + residual

@@ -17,6 +17,7 @@ class ShardedLayer(nn.Module):
     """A layer that holds this rank's shards of a torch layer's parameters, under their names."""
 
     weight: nn.Parameter
+    weight_format = "dense"  # how `weight` encodes its rows: a `kernels.Weight.format`
 
     def __init__(
         self,

@@ -3,16 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpcomm import ops
 from tpcomm.communicator import Sizes
+from tpcomm.kernels import Weight
 from tpcomm.nn.layout import Layout
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
-from tpcomm.ops.library import runs_directly
+from tpcomm.ops.embedding import TokenRun, check_tokens, embedding_all_reduce, embedding_part
 from tpcomm.resolve import CommLike, resolve
-from tpcomm.torch_private import assert_async
 
 
 class VocabParallelEmbedding(ShardedLayer):
@@ -68,16 +67,12 @@ class VocabParallelEmbedding(ShardedLayer):
 
     def forward(self, ids: Tensor, *, sizes: Sizes = None) -> Tensor:
         """`sizes` are the ranks' sequence lengths."""
-        _check_tokens(ids, self.num_embeddings)
-        padding = None
-        if self.padding_idx is not None and self.start <= self.padding_idx < self.stop:
-            padding = self.padding_idx - self.start
-        nearest = ids.clamp(self.start, self.stop - 1)
-        rows = F.embedding(nearest - self.start, self.weight, padding)
-        rows = rows.masked_fill((nearest != ids).unsqueeze(-1), 0)
+        weight, dtype = Weight(self.weight, self.weight_format), self.weight.dtype
+        run = TokenRun(self.start, self.num_embeddings, self.padding_idx)
         if self.sequence_parallel:
+            rows = embedding_part(ids, weight, run, dtype)
             return ops.reduce_scatter(rows, self.sequence_dim, sizes, comm=self.comm)
-        return ops.all_reduce(rows, comm=self.comm)
+        return embedding_all_reduce(ids, weight, run, dtype, self.comm)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, sizes={self.split.sizes}"
@@ -113,7 +108,7 @@ def vocab_parallel_cross_entropy(
     logits, target = logits.reshape(-1, width), target.reshape(-1)
     widths = ops.all_gather(target.new_full((1,), width), comm=comm)
     vocabulary, counted = widths.sum(), target != ignore_index
-    _check_tokens(target * counted, vocabulary)
+    check_tokens(target * counted, vocabulary)
     local = target - widths[: comm.rank].sum()
     nearest = local.clamp(0, width - 1)
 
@@ -129,14 +124,3 @@ def vocab_parallel_cross_entropy(
     if reduction == "none":
         return losses.view(shape)
     return losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
-
-
-def _check_tokens(ids: Tensor, vocabulary: int | Tensor) -> None:
-    """Every rank refuses an id that none holds, which would otherwise count as zeros."""
-    if not (ids.is_cpu and runs_directly(ids)):  # reading the answer would stall a GPU
-        known = ((ids >= 0) & (ids < vocabulary)).all()
-        assert_async(known, "a token id is outside the vocabulary")
-    elif ids.numel():
-        for extreme in map(int, ids.aminmax()):
-            if not 0 <= extreme < vocabulary:
-                raise IndexError(f"token id {extreme} is outside a vocabulary of {int(vocabulary)}")

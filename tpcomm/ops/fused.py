@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcomm import kernels
+from tpcomm._C.replay import CallList
 from tpcomm.communicator import Communicator
 from tpcomm.kernels import Weight
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
@@ -18,16 +19,18 @@ from tpcomm.ops.matmul import (
     check_given,
     check_linear,
     check_operand,
+    check_stored_linear,
     dense,
     weight_grad,
 )
+from tpcomm.ops.recording import recordable
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.torch_private import in_autocast, without_autocast
 
 
 def linear_all_reduce(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Weight,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
@@ -39,14 +42,16 @@ def linear_all_reduce(
     Backward: that of `F.linear` and the additions, with no communication.
     """
     comm = resolve(comm)
-    direct = runs_directly(x, weight, bias, residual)
+    stored = weight if isinstance(weight, Weight) else Weight(weight)
+    direct = runs_directly(x, stored.values, bias, residual)
     if in_autocast():
-        x, weight, bias = autocast(x, weight, bias)
+        x, matrix, bias = autocast(x, stored.matrix(x.dtype), bias)
+        stored = Weight(matrix)
     if residual is not None and residual.dtype is not x.dtype:
-        return linear_all_reduce(x, weight, bias, comm=comm) + residual
+        return linear_all_reduce(x, stored, bias, comm=comm) + residual
     if direct:
-        return _linear_all_reduce(x, weight, bias, residual, comm)
-    return _linear_all_reduce_op(x, weight, bias, residual, place_of(comm))
+        return _recordable_linear_all_reduce(x, stored, bias, residual, comm)
+    return _linear_all_reduce_op(x, stored.matrix(x.dtype), bias, residual, place_of(comm))
 
 
 def all_reduce_rms_norm(
@@ -68,28 +73,49 @@ def all_reduce_rms_norm(
 
 
 def _linear_all_reduce(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, comm: Communicator
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None, comm: Communicator
 ) -> Tensor:
     transport = comm.transport_for(x)
-    features = check_linear(x, weight, bias)
+    features = check_stored_linear(x, weight, bias)
+    if (values := dense(weight.values)) is not weight.values:
+        weight = weight._replace(values=values)
     if bias is not None:
         bias = dense(bias)
     if residual is not None:
         *rows, _ = x.shape  # slicing a torch.Size is slower
         check_operand("residual", residual, (*rows, features), x)
         residual = dense(residual)
-    out = transport.linear_all_reduce(dense(x), dense(weight), bias, residual)
+    out = transport.linear_all_reduce(dense(x), weight, bias, residual)
     if out is not None:
         return out
     # On a GPU each addition would be a launch, so rank 0's matmul makes them before the sum.
     # On the CPU they follow it, which rounds a large residual fewer times.
     addends = (bias, residual) if x.is_cuda and comm.rank == 0 else ()
-    out = kernels.linear(x, Weight(weight), *addends)
+    out = kernels.linear(x, weight, *addends)
     transport.all_reduce(out, out, "sum")
     for addend in () if x.is_cuda else (bias, residual):
         if addend is not None:
             out += addend
     return out
+
+
+def _dense_linear_all_reduce(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return _linear_all_reduce(x, Weight(weight), *others)
+
+
+def _native_linear_all_reduce(
+    calls: CallList,
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    comm: Communicator,
+) -> bool:
+    transport = comm.transport_for(x)
+    if not transport.capabilities.capturable:
+        return False
+    return transport.record_linear_all_reduce(calls, x, weight, bias, residual, out)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
@@ -152,10 +178,11 @@ def _norm_backward(ctx: Any, grad_normed: Tensor, grad_total: Tensor) -> tuple:
     return all_reduce_grad(grad, comm=comm_at(ctx.place)), grad, grad_weight, None, None
 
 
+_recordable_linear_all_reduce = recordable(_linear_all_reduce, _native_linear_all_reduce)
 _linear_all_reduce_op = define(
     "linear_all_reduce(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] comm)"
     " -> Tensor",
-    _linear_all_reduce,
+    _dense_linear_all_reduce,
     _fake_linear,
     _linear_backward,
     _save_linear,

@@ -62,6 +62,16 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
     return features
 
 
+def check_stored_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> int:
+    """`check_linear` for a weight in any format. A packed row's length is its kernel's to check."""
+    if weight.format == "dense":
+        return check_linear(x, weight.values, bias)
+    check_floats(x)
+    if bias is not None:
+        check_operand("bias", bias, weight.values.shape[:1], x)
+    return weight.values.shape[0]
+
+
 def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
     """The operands as autocast would hand them to `F.linear`."""
     if not in_autocast():
@@ -76,14 +86,16 @@ def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
     ]
 
 
-def local_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, by tpcomm's kernels where nothing records it and torch's are slow."""
+def local_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by tpcomm's kernels where nothing records it and torch's are slow or lacking."""
     narrow = x.is_cpu and x.dtype in (torch.bfloat16, torch.float16) and not x.is_nested
-    if not (narrow and runs_directly(x, weight, bias)):
-        return F.linear(x, weight, bias)
-    x, weight, bias = autocast(x, weight, bias)
-    check_linear(x, weight, bias)
-    return kernels.linear(x, Weight(weight), bias)
+    if not ((narrow or weight.format != "dense") and runs_directly(x, weight.values, bias)):
+        return F.linear(x, weight.matrix(x.dtype), bias)
+    if in_autocast():
+        x, matrix, bias = autocast(x, weight.matrix(x.dtype), bias)
+        weight = Weight(matrix)
+    check_stored_linear(x, weight, bias)
+    return kernels.linear(x, weight, bias)
 
 
 def as_matrix(x: Tensor) -> Tensor:

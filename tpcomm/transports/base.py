@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tpcomm._C.replay import CallList
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
+from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 
 
@@ -155,7 +157,7 @@ class Transport(ABC):
     # dense matrix.
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
         """x [..., k], weight [n, k], bias [n], residual [..., n], all of one dtype."""
         return None
@@ -182,3 +184,21 @@ class Transport(ABC):
     ) -> Tensor | None:
         """x [sum(rows), k] and weight [n, k] give [rows[rank], n], with `bias` added once."""
         return None
+
+    # Replay on the CPU, for a transport that is `capturable`. Each appends a native call that does
+    # what its namesake has just done to the same dense tensors. False means that there is none.
+
+    def record_all_reduce(self, calls: CallList, x: Tensor) -> bool:
+        """The sum, in place."""
+        return False
+
+    def record_linear_all_reduce(
+        self,
+        calls: CallList,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> bool:
+        return False

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, MismatchError
+from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Transport
 from tpcomm.transports.calls import Call, Lane, digest, mismatch, title
@@ -75,9 +76,9 @@ class CheckedTransport(Transport):
             return self._inner.empty(shape, dtype, device)
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
-        self._compare_fused("linear_all_reduce", x.dtype, (*x.shape[:-1], weight.shape[0]))
+        self._compare_fused("linear_all_reduce", x.dtype, (*x.shape[:-1], len(weight.values)))
         return self._inner.linear_all_reduce(x, weight, bias, residual)
 
     def all_reduce_rms_norm(

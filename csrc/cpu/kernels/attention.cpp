@@ -3,6 +3,7 @@
 #include "cpu/decode.h"
 #include "cpu/kernels/attention_block.h"
 #include "cpu/parallel.h"
+#include "cpu/reduce.h"
 #include "cpu/scratch.h"
 
 namespace tpcomm::cpu {
@@ -84,23 +85,30 @@ class Attention {
     });
   }
 
+  // `x`, or its norm in `room`.
+  const T* normalized(const T* x, const HeadNorm& norm, T* room) const {
+    if (!norm.scale) return x;
+    normalize_row<kIsa>(x, norm.scale, norm.eps, room, op_.dim, op_.dtype);
+    return room;
+  }
+
   // Fills this sequence's queries, scaled and in pair order, and adds its key and value.
   void append(int64_t sequence) {
     const int64_t dim = op_.dim, position = op_.positions[sequence];
     const T* x = static_cast<const T*>(op_.qkv) + sequence * (op_.heads + 2 * op_.kv_heads) * dim;
     const float scale = 1 / __builtin_sqrtf(dim);
     float* query = queries_ + sequence * op_.heads * width_;
-    T rotated[kMaxHeadDim];
+    T normed[kMaxHeadDim], rotated[kMaxHeadDim];
     std::memset(rotated, 0, width_ * sizeof(T));
     for (int64_t head = 0; head < op_.heads; ++head, x += dim) {
-      rotate(x, position, rotated);
+      rotate(normalized(x, op_.query_norm, normed), position, rotated);
       for (int64_t at = 0; at < width_; at += kPair, query += kPair) {
         store(query, load_half(rotated + at, 0) * scale);
         store(query + kLanes, load_half(rotated + at, 1) * scale);
       }
     }
     for (int64_t head = 0; head < op_.kv_heads; ++head, x += dim) {
-      rotate(x, position, cached(sequence, head, position));
+      rotate(normalized(x, op_.key_norm, normed), position, cached(sequence, head, position));
       std::memmove(cached(sequence, op_.kv_heads + head, position), x + op_.kv_heads * dim,
                    dim * sizeof(T));
     }

@@ -41,19 +41,19 @@ void finish_row(const float* product, const T* bias, bool gated, int64_t width, 
 
 template <>
 void norm_linear<kIsa>(const NormLinear& op, int threads) {
+  const int64_t n = op.weight.out_features(), k = op.weight.in_features();
   with_float_type(op.dtype, [&](auto type) {
     using T = decltype(type);
-    T* normed = normed_rows.get<T>(op.rows * op.k);
-    float* product = products.get<float>(op.rows * op.n);
+    T* normed = normed_rows.get<T>(op.rows * k);
+    float* product = products.get<float>(op.rows * n);
     for (int64_t row = 0; op.scale && row < op.rows; ++row) {
-      rms_norm(static_cast<const T*>(op.x) + row * op.k, static_cast<const T*>(op.scale), op.eps,
-               op.k, normed + row * op.k);
+      rms_norm(static_cast<const T*>(op.x) + row * k, static_cast<const T*>(op.scale), op.eps, k,
+               normed + row * k);
     }
-    matmul_f32(op.scale ? normed : op.x, op.weight, product, op.dtype, op.rows, op.n, op.k,
-               threads);
-    const int64_t width = op.gated ? op.n / 2 : op.n;
+    matmul_f32(op.scale ? normed : op.x, op.weight, 0, n, product, op.dtype, op.rows, threads);
+    const int64_t width = op.gated ? n / 2 : n;
     for (int64_t row = 0; row < op.rows; ++row) {
-      finish_row(product + row * op.n, static_cast<const T*>(op.bias), op.gated, width,
+      finish_row(product + row * n, static_cast<const T*>(op.bias), op.gated, width,
                  static_cast<T*>(op.out) + row * width);
     }
   });

@@ -62,14 +62,16 @@ void reduce_and_finish(Team& team, const Tensor& partial, const Epilogue& epilog
 
 }  // namespace
 
-void linear_all_reduce(Team& team, const Tensor& x, const Tensor& weight,
+void linear_all_reduce(Team& team, const Tensor& x, const Weight& weight,
                        const OptionalTensor& bias, const OptionalTensor& residual,
                        const Tensor& out, int threads) {
   const Epilogue epilogue(out, bias, residual);
-  require_dense(weight, "weight");
-  require(weight.ndim == 2 && weight.dtype == out.dtype && weight.size(0) == out.size(-1),
-          "weight ", weight, " does not give ", out);
-  const std::size_t n = weight.size(0), k = weight.size(1), rows = n ? out.numel() / n : 0;
+  require_dense(weight.values, "weight");
+  require(
+      weight.values.ndim == 2 && weight.serves(out.dtype) && weight.out_features() == out.size(-1),
+      "weight ", weight.values, " does not give ", out);
+  const std::size_t n = weight.out_features(), k = weight.in_features(),
+                    rows = n ? out.numel() / n : 0;
   require(rows >= 1 && rows <= cpu::kMaxFewRows, "expected 1 to ", cpu::kMaxFewRows, " rows");
   require_like(x, "x", out.dtype, rows * k);
   require(threads >= 1 && threads <= 4096, "cannot run on ", threads, " threads");
@@ -77,9 +79,8 @@ void linear_all_reduce(Team& team, const Tensor& x, const Tensor& weight,
   team.collective(Call(Kind::kLinearAllReduce).on(out), [&] {
     const std::size_t columns_per_slot = kSlotBytes / sizeof(float) / rows;
     for_each_chunk(n, columns_per_slot, [&](std::size_t column, std::size_t columns) {
-      cpu::matmul_f32(x.data, weight.bytes() + column * k * size_of(out.dtype),
-                      reinterpret_cast<float*>(team.next_slot()), out.dtype, rows, columns, k,
-                      threads);
+      cpu::matmul_f32(x.data, weight, column, columns, reinterpret_cast<float*>(team.next_slot()),
+                      out.dtype, rows, threads);
       team.step();
       cpu::Sources partials;
       for (int rank = 0; rank < team.size(); ++rank) partials.add(team.slot(rank));

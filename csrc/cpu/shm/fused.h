@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "core/weight.h"
 #include "cpu/shm/team.h"
 
 namespace tpcomm::shm {
@@ -12,7 +13,7 @@ using OptionalTensor = std::optional<Tensor>;
 
 // out = all_reduce(x @ weight^T) + bias + residual, for up to cpu::kMaxFewRows rows. The partial
 // sums are written to the slot in fp32, and rounded once, at the end.
-void linear_all_reduce(Team& team, const Tensor& x, const Tensor& weight,
+void linear_all_reduce(Team& team, const Tensor& x, const Weight& weight,
                        const OptionalTensor& bias, const OptionalTensor& residual,
                        const Tensor& out, int threads);
 

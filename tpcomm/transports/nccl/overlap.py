@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcomm.kernels import Weight
 from tpcomm.transports.base import Transport
 
 # Smaller chunks would be bound by latency and leave the GPU's tiles unfilled. These are estimates.
@@ -31,17 +32,17 @@ class Overlap:
         self._one_host = len({member.boot_id for member in transport.group.members}) == 1
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
-        rows, (n, k) = math.prod(x.shape[:-1]), weight.shape
+        rows, n, k = math.prod(x.shape[:-1]), weight.values.shape[0], x.shape[-1]
         chunks = min(_most_chunks(rows, n * x.itemsize), MAX_CHUNKS)
         if chunks < 2 or self._transport.size == 1:
             return None
-        out = x.new_empty((*x.shape[:-1], n))
+        out, matrix = x.new_empty((*x.shape[:-1], n)), weight.matrix(x.dtype)
         with self._joined() as first:
             blocks = out.view(rows, n).tensor_split(chunks)
             for part, block in zip(x.view(rows, k).tensor_split(chunks), blocks, strict=True):
-                _linear(part, weight, None, block)
+                _linear(part, matrix, None, block)
                 with self._after(first):
                     self._transport.all_reduce(block, block, "sum")
         for addend in (bias, residual):

@@ -12,6 +12,7 @@ from torch import Tensor
 from tpcomm._C.nccl import Comm
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
+from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Capabilities, Transport
 from tpcomm.transports.gpu_shortcuts import GpuShortcuts
@@ -135,7 +136,7 @@ class NcclTransport(Transport):
         self._monitor.close()
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
         return self._overlap.linear_all_reduce(x, weight, bias, residual)
 

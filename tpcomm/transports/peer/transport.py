@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tpcomm._C import cuda, nccl
 from tpcomm.bootstrap.group import Group
+from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Unusable
 from tpcomm.transports.nccl.transport import NcclTransport
@@ -84,11 +85,11 @@ class PeerTransport(NcclTransport):
             self._call(self._peers.agree, name, x, op, detail, count)
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
-        if self._peers:
-            out = x.new_empty((*x.shape[:-1], weight.shape[0]))
-            if self._call(self._peers.linear_all_reduce, x, weight, bias, residual, out):
+        if self._peers and weight.format == "dense":
+            out = x.new_empty((*x.shape[:-1], weight.values.shape[0]))
+            if self._call(self._peers.linear_all_reduce, x, weight.values, bias, residual, out):
                 return out
         return super().linear_all_reduce(x, weight, bias, residual)
 

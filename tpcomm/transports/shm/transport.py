@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpcomm._C import kernels, shm
+from tpcomm._C import shm
+from tpcomm._C.replay import CallList
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
-from tpcomm.kernels import Weight, linear
+from tpcomm.kernels import Weight, cpu, linear
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport, Unusable
 from tpcomm.transports.shm.workspace import Workspace
@@ -110,26 +110,37 @@ class ShmTransport(Transport):
         return like.new_empty(0).set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
 
     def linear_all_reduce(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
-        leading, columns = x.shape[:-1], weight.shape[0]
+        leading, columns = x.shape[:-1], weight.values.shape[0]
         rows = math.prod(leading)
         if x.dtype not in _KERNEL_DTYPES or rows * columns == 0:
             return None
-        if rows > shm.MAX_FEW_ROWS:
+        if rows > shm.MAX_FEW_ROWS or weight.format not in cpu.FORMATS:
             # Not into the workspace: a matmul is 4% slower on lines that a peer has read.
-            out = linear(x, Weight(weight))
+            out = linear(x, weight)
             self._team.all_reduce_add(out, bias, residual, out)
             return out
         out = x.new_empty((*leading, columns)) if residual is None else torch.empty_like(residual)
         self._team.linear_all_reduce(x, weight, bias, residual, out, torch.get_num_threads())
         return out
 
-    def decode_token(self, *operands: Any) -> bool:
-        """`kernels.decode_token` on these ranks."""
-        if isinstance(self._team, _Closed):
-            raise CommError("the communicator is closed")
-        return kernels.decode_token(self._team, *operands)
+    def record_all_reduce(self, calls: CallList, x: Tensor) -> bool:
+        return calls.all_reduce(self._team, x)
+
+    def record_linear_all_reduce(
+        self,
+        calls: CallList,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> bool:
+        few_rows = 0 < out.numel() <= shm.MAX_FEW_ROWS * out.shape[-1]
+        if not (few_rows and x.dtype in _KERNEL_DTYPES):
+            return False
+        return calls.linear_all_reduce(self._team, x, weight, bias, residual, out)
 
     def all_reduce_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float

@@ -1,0 +1,122 @@
+#include "cpu/operands.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "cpu/matmul.h"
+
+namespace tpcomm::cpu {
+namespace {
+
+using std::int64_t;
+
+bool dense_as(const Tensor& tensor, DType dtype) {
+  return tensor.device == kCpu && tensor.dtype == dtype && tensor.contiguous();
+}
+
+bool dense_as(const std::optional<Tensor>& tensor, DType dtype) {
+  return !tensor || dense_as(*tensor, dtype);
+}
+
+template <class... Others>
+bool dense_floats(const Tensor& first, const Others&... others) {
+  return is_kernel_float(first.dtype) && dense_as(first, first.dtype) &&
+         (dense_as(others, first.dtype) && ...);
+}
+
+const void* data_of(const std::optional<Tensor>& tensor) { return tensor ? tensor->data : nullptr; }
+
+HeadNorm describe_head_norm(const Norm& norm, int64_t dim) {
+  const auto& [scale, eps] = norm;
+  require(has_shape(scale, {dim}), "a head's norm is ", scale, ", but a head has size ", dim);
+  return {scale.data, eps};
+}
+
+}  // namespace
+
+void require_threads(int threads) {
+  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096, not ", threads);
+}
+
+std::optional<NormLinear> describe_norm_linear(const Tensor& x, const std::optional<Tensor>& scale,
+                                               float eps, const Weight& weight,
+                                               const std::optional<Tensor>& bias, bool gated,
+                                               const Tensor& out) {
+  if (!dense_floats(x, scale, bias, out) || !weight.serves(x.dtype)) return {};
+  const auto shape = linear_shape(x, scale, weight.values, bias, gated, out);
+  if (shape.k == 0 || shape.rows > kMaxFewRows) return {};
+  return NormLinear{x.dtype, shape.rows,    x.data, data_of(scale), eps,
+                    weight,  data_of(bias), gated,  out.data};
+}
+
+std::optional<CachedAttention> describe_attention(const Tensor& qkv, const Tensor& cache,
+                                                  const Tensor& rotary, const Tensor& positions,
+                                                  const QueryHeads& heads,
+                                                  const std::optional<HeadNorms>& norms,
+                                                  const Tensor& out) {
+  if (!dense_floats(qkv, cache, out) || !dense_as(rotary, DType::kFloat32) ||
+      !dense_as(positions, DType::kInt64) ||
+      (norms && !dense_floats(qkv, norms->first.first, norms->second.first))) {
+    return {};
+  }
+  const auto shape = attention_shape(qkv, cache, rotary, positions, heads, out);
+  if (shape.dim > kMaxHeadDim) return {};
+  return CachedAttention{qkv.dtype,
+                         shape.batch,
+                         heads.count,
+                         shape.kv_heads,
+                         heads.group,
+                         heads.skipped,
+                         shape.dim,
+                         shape.capacity,
+                         qkv.data,
+                         static_cast<const int64_t*>(positions.data),
+                         static_cast<const float*>(rotary.data),
+                         cache.data,
+                         out.data,
+                         norms ? describe_head_norm(norms->first, shape.dim) : HeadNorm{},
+                         norms ? describe_head_norm(norms->second, shape.dim) : HeadNorm{}};
+}
+
+void run_attention(CachedAttention op, int threads) {
+  // A copy, so that nothing can change a position once it is checked.
+  const std::vector<int64_t> positions(op.positions, op.positions + op.batch);
+  for (int64_t position : positions) {
+    require(position >= 0 && position < op.capacity, "position ", position,
+            " is outside a cache that holds ", op.capacity);
+  }
+  op.positions = positions.data();
+  dispatch([&](auto isa) { cached_attention<isa.value>(op, threads); });
+}
+
+std::optional<Embedding> describe_embedding(const Tensor& ids, const Weight& weight,
+                                            int64_t first_id, int64_t vocabulary,
+                                            const Tensor& out) {
+  if (!dense_as(ids, DType::kInt64) || !dense_floats(out) || !weight.serves(out.dtype)) return {};
+  require(weight.values.ndim == 2 && out.ndim >= 1 && out.size(-1) == weight.in_features() &&
+              out.numel() == ids.numel() * weight.in_features(),
+          "out is ", out, ", which does not fit the ids ", ids, " and the weight ", weight.values);
+  require(first_id >= 0, "the first id must be 0 or more, not ", first_id);
+  return Embedding{out.dtype,  ids.numel(), static_cast<const int64_t*>(ids.data), weight, first_id,
+                   vocabulary, out.data};
+}
+
+void run_embedding(const Embedding& op) {
+  const std::size_t row_bytes = op.weight.in_features() * size_of(op.dtype);
+  auto* out = static_cast<std::byte*>(op.out);
+  for (int64_t i = 0; i < op.count; ++i, out += row_bytes) {
+    const int64_t id = op.ids[i];
+    if (id < 0 || id >= op.vocabulary) {
+      throw std::out_of_range(
+          concat("token id ", id, " is outside a vocabulary of ", op.vocabulary));
+    }
+    const int64_t row = id - op.first_id;
+    if (row >= 0 && row < op.weight.out_features()) {
+      std::copy_n(op.weight.row(row), row_bytes, out);
+    } else {
+      std::fill_n(out, row_bytes, std::byte{0});
+    }
+  }
+}
+
+}  // namespace tpcomm::cpu

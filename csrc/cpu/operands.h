@@ -1,0 +1,43 @@
+// Describes a decode kernel's work from tensors. Each function throws std::invalid_argument if the
+// tensors do not fit each other, and gives nothing for valid ones that the kernel has no code for,
+// such as strided ones or those of mixed dtypes. A result borrows the tensors.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/decode_shapes.h"
+#include "core/weight.h"
+#include "cpu/decode.h"
+
+namespace tpcomm::cpu {
+
+using Norm = std::pair<Tensor, float>;    // an RMS norm's weight and eps
+using HeadNorms = std::pair<Norm, Norm>;  // of each query head, and of each key head
+
+void require_threads(int threads);
+
+std::optional<NormLinear> describe_norm_linear(const Tensor& x, const std::optional<Tensor>& scale,
+                                               float eps, const Weight& weight,
+                                               const std::optional<Tensor>& bias, bool gated,
+                                               const Tensor& out);
+
+// The positions' values are left to `run_attention`, since they change between replays.
+std::optional<CachedAttention> describe_attention(const Tensor& qkv, const Tensor& cache,
+                                                  const Tensor& rotary, const Tensor& positions,
+                                                  const QueryHeads& heads,
+                                                  const std::optional<HeadNorms>& norms,
+                                                  const Tensor& out);
+
+// `cached_attention`, once the positions are known to lie in the cache.
+void run_attention(CachedAttention op, int threads);
+
+std::optional<Embedding> describe_embedding(const Tensor& ids, const Weight& weight,
+                                            std::int64_t first_id, std::int64_t vocabulary,
+                                            const Tensor& out);
+
+// Throws std::out_of_range for an id outside the vocabulary.
+void run_embedding(const Embedding& op);
+
+}  // namespace tpcomm::cpu
