@@ -1,6 +1,10 @@
+import os
+import time
+
 import pytest
 
 import tpcomm
+from tests.ranks import run_fresh
 from tpcomm.agreement import first_problem, on_first, require_same, together
 
 
@@ -34,3 +38,27 @@ def test_a_fact_that_differs_is_named_on_every_rank(ranks, usual, odd, shown):
             require_same(comm, odd if comm.rank == 2 else usual, "mend it")
 
     ranks.run(3, body)
+
+
+def test_a_patient_task_may_outlast_the_timeout_and_then_fail(ranks):
+    def body(comm):
+        def task():
+            time.sleep(0.7 * comm.timeout * comm.rank)
+            if comm.rank == 2:
+                raise OSError("the disk is full")
+
+        with pytest.raises(OSError, match="the disk is full"):
+            together(comm, task, patient=True)
+        return together(comm, lambda: comm.rank, patient=True)
+
+    ranks.run(3, lambda _: None)  # so that no rank is late for the short timeout
+    assert ranks.run(3, body, timeout=1.5) == [[0, 1, 2]] * 3
+
+
+def test_patience_ends_when_the_busy_rank_dies():
+    def body(rank, start):
+        with start() as comm:
+            on_first(comm, lambda: os._exit(3), patient=True)
+
+    first, second = run_fresh(2, body)
+    assert first.exit_code == 3 and isinstance(second.error, tpcomm.PeerLostError)

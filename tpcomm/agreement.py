@@ -4,24 +4,31 @@ Each function is collective, gives all ranks one answer, and leaves the communic
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
+
 from tpcomm.communicator import Communicator
-from tpcomm.errors import MismatchError
+from tpcomm.errors import CommError, MismatchError
 
 # The types that an error keeps on the other ranks, most specific first.
 _KINDS = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, ImportError)
 _SHOWN_CHARACTERS = 100  # a longer fact travels as a digest
+_BEATS = 4  # in each timeout
 
 
-def together(comm: Communicator, task: Callable[[], Any]) -> list[Any]:
-    """Each rank's JSON result of `task`, which must not itself communicate.
+def together(comm: Communicator, task: Callable[[], Any], *, patient: bool = False) -> list[Any]:
+    """Each rank's JSON result of `task`, which must not itself communicate on `comm`.
 
-    If it raises on any rank, it raises on all.
+    If it raises on any rank, it raises on all. With `patient`, the task may take longer than the
+    timeout, as a disk or a user may. A rank that dies or is stopped is still noticed in time.
     """
     try:
-        result = task()
+        with _heartbeat(comm) if patient and comm.size > 1 else nullcontext():
+            result = task()
     except Exception as error:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
         comm.all_gather_json([kind.__name__, str(error) or type(error).__name__])
@@ -34,9 +41,9 @@ def together(comm: Communicator, task: Callable[[], Any]) -> list[Any]:
     return [result for _, result in outcomes]
 
 
-def on_first(comm: Communicator, task: Callable[[], Any]) -> Any:
+def on_first(comm: Communicator, task: Callable[[], Any], *, patient: bool = False) -> Any:
     """`together`, for a task that rank 0 alone runs. All ranks get its result."""
-    return together(comm, task if comm.rank == 0 else lambda: None)[0]
+    return together(comm, task if comm.rank == 0 else lambda: None, patient=patient)[0]
 
 
 def first_problem(comm: Communicator, problem: str) -> str:
@@ -60,6 +67,38 @@ def require_same(comm: Communicator, facts: Mapping[str, Any], remedy: str) -> N
                     f"ranks 0 and {rank} have different {name}: {values[0]} and {values[1]}; "
                     f"{remedy}"
                 )
+
+
+@contextmanager
+def _heartbeat(comm: Communicator) -> Iterator[None]:
+    """The ranks leave the block together. Meanwhile a thread tells those that wait to wait on."""
+    done = threading.Event()
+
+    def any_inside(inside: bool) -> bool:
+        return bool(comm.all_reduce_(torch.tensor([int(inside)], device="cpu"), "max"))
+
+    def beat() -> None:
+        with suppress(CommError):  # the next call raises it again
+            while not done.wait(comm.timeout / _BEATS):
+                any_inside(True)
+
+    def wait_for_the_others() -> None:
+        done.set()
+        thread.join()
+        while any_inside(False):
+            pass
+
+    thread = threading.Thread(target=beat, name="tpcomm heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    except Exception:
+        wait_for_the_others()
+        raise
+    else:
+        wait_for_the_others()
+    finally:  # after Ctrl-C this rank waits for nobody
+        done.set()
 
 
 def _shown(fact: Any) -> str:

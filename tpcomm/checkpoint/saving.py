@@ -42,8 +42,8 @@ def save(
         )
     with ExitStack() as cleanup:
         inside, save_id = on_first(comm, lambda: job.begin(cleanup, comm.timeout))
-        files = together(comm, lambda: job.write(inside, save_id))
-        on_first(comm, lambda: job.commit(files, cleanup))
+        files = together(comm, lambda: job.write(inside, save_id), patient=True)
+        on_first(comm, lambda: job.commit(files, cleanup), patient=True)
 
 
 class _Save:
