@@ -4,10 +4,10 @@ import statistics
 from collections import defaultdict
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from tpcomm.bench.report import Report
+from tpcomm.terminal import PlainConsole
 
 _UNITS = {"_gb_per_s": " GB/s", "_per_s": "/s", "_mib": " MiB", "_percent": " %"}
 _BUSY_PERCENT = 10
@@ -41,9 +41,8 @@ def title(report: Report) -> str:
 
 
 def show(report: Report) -> None:
-    # Markup is off, so that a model's name or a baseline's error is shown as it is.
-    # Styles are off too: mpirun gives its ranks a terminal, even when its own output is a pipe.
-    console = Console(markup=False, highlight=False, emoji=False, color_system=None)
+    # Styles are off: mpirun gives its ranks a terminal, even when its own output is a pipe.
+    console = PlainConsole(color_system=None)
     metrics = [name for name in report.metric_names() if name != "bytes"]  # the case names those
     table = Table("case", "contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in ("median", "p99", "spread", *map(heading, metrics), "time ratio"):

@@ -10,6 +10,7 @@ import typer
 from tpcomm.bootstrap import launchers
 from tpcomm.errors import CommError
 from tpcomm.switches import switched_on
+from tpcomm.terminal import printable
 
 # Their message is enough. Any other error is a bug, and gets its traceback.
 EXPECTED = (ValueError, OSError, ImportError, CommError, typer.BadParameter)
@@ -22,6 +23,10 @@ _EXTRAS = {
     "tokenizers": "llama",
     "safetensors": "llama",
     "huggingface_hub": "llama",
+    "sentencepiece": "llama",
+    "protobuf": "llama",
+    "ijson": "finetune",
+    "pyarrow": "finetune",
     "mpi4py": "mpi",
     "matplotlib": "bench",
 }
@@ -30,6 +35,7 @@ _EXTRAS = {
 def explain(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         package = (error.name or "").partition(".")[0]
+        package = "protobuf" if package == "google" else package
         if package in _EXTRAS:
             return f"{package} is not installed: pip install 'tpcomm[{_EXTRAS[package]}]'"
     return str(error).strip() or type(error).__name__
@@ -52,5 +58,5 @@ def let_lower_ranks_speak() -> None:
 
 
 def say(text: str) -> None:
-    sys.stderr.write(text)
+    sys.stderr.write(printable(text))
     sys.stderr.flush()

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -12,6 +11,7 @@ from tpcomm.bootstrap.group import name_ranks
 from tpcomm.doctor.advice import describe_link
 from tpcomm.doctor.examination import Report
 from tpcomm.doctor.trial import BANDWIDTH_BYTES, LATENCY_BYTES
+from tpcomm.terminal import PlainConsole
 
 _STYLES = {"right": "green", "wrong": "bold red", "failed": "red", "skipped": "dim"}
 _SPANNING = (
@@ -23,9 +23,7 @@ _SPANNING = (
 def print_report(report: Report) -> None:
     # mpirun gives its ranks a terminal, even when its own output is a pipe.
     plain = (report["launcher"] or "").startswith("mpirun")
-    console = Console(
-        highlight=False, markup=False, emoji=False, force_terminal=False if plain else None
-    )
+    console = PlainConsole(force_terminal=False if plain else None)
     if not console.is_terminal:
         console.width = 200  # a log file should have one fact a line
     console.print(_overview(report))
@@ -61,7 +59,7 @@ def _grid(rows: Iterable[tuple[str, object]]) -> Table:
     table.add_column(style="cyan", min_width=10)
     table.add_column(overflow="fold")
     for label, value in rows:
-        table.add_row(label, Text(str(value or "none")))
+        table.add_row(label, str(value or "none"))
     return table
 
 
@@ -132,6 +130,6 @@ def _backend_table(report: Report) -> Table:
             Text(each["status"], _STYLES[each["status"]]),
             f"{latency:,.1f} us" if latency else "",
             f"{bandwidth:,.3g} GB/s" if bandwidth else "",
-            Text(each.get("reason", how)),
+            each.get("reason", how),
         )
     return table

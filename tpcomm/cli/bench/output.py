@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tpcomm.bench import machine, report, table
 from tpcomm.bench.load import Load
 from tpcomm.communicator import Communicator
+from tpcomm.terminal import PlainConsole
 
 T = TypeVar("T")
 Measure = Callable[[Communicator], report.Report]  # collective
@@ -81,7 +81,7 @@ class Output:
 
 def progress(comm: Communicator, cases: Sequence[T], name: Callable[[T], str]) -> Iterator[T]:
     """`cases`, behind a bar on rank 0. It is drawn between cases: a thread would disturb them."""
-    console = Console(stderr=True, markup=False, highlight=False, quiet=comm.rank != 0)
+    console = PlainConsole(stderr=True, quiet=comm.rank != 0)
     if not console.is_terminal:  # a log, or mpirun's pipe
         for number, case in enumerate(cases, 1):
             console.print(f"{number}/{len(cases)} {name(case)}")
