@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 try:
-    from huggingface_hub import snapshot_download
     from safetensors import SafetensorError, safe_open
+
+    from tpcomm.checkpoint.hub import download
 except ModuleNotFoundError as error:
     advice = f"{error.name} is not installed: pip install 'tpcomm[llama]'"
     raise ImportError(advice) from error
@@ -29,34 +31,42 @@ _MAPPED_ELEMENTS = 2**23  # of a file at one time; what is mapped counts as resi
 
 
 def find_folder(
-    name_or_dir: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]
+    name_or_dir: str | os.PathLike[str],
+    revision: str | None,
+    check: Callable[[Path], object],
+    *,
+    weights: bool = True,
 ) -> Path:
     """The folder with a model's config, tokenizer and weights, downloaded if it is a hub name.
 
     `check` sees a download before its weights are fetched, so that it can refuse the model.
+    Without `weights` they are not fetched.
     """
     name, path = os.fspath(name_or_dir), Path(name_or_dir).expanduser()
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"a revision applies to a hub name, but {name} is a folder")
         return path
-    folder = _download(name, revision, _SMALL_FILES)
+    folder = download(name, revision, _SMALL_FILES, may_lack=True)
     check(folder)
-    weights = _weight_files(folder)
-    if not all((folder / file).is_file() for file in weights):
-        _download(name, folder.name, weights)  # the folder is named after its commit
+    files = _weight_files(folder)
+    if weights and not all((folder / file).is_file() for file in files):
+        download(name, folder.name, files)  # the folder is named after its commit
+        if files == [_WEIGHTS] and not (folder / _WEIGHTS).exists():
+            raise FileNotFoundError(f"{name!r} has no {_WEIGHTS}. {_conversion(name)}")
     return folder
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub's HTTP client has error types of its own
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        raise OSError(
-            f"{name!r} is not a folder, and cannot be fetched from the Hugging Face Hub"
-            f"{f' at revision {revision!r}' if revision else ''}: {' '.join(lines[:2])}"
-        ) from error
+def _conversion(source: str) -> str:
+    program = (
+        "import sys, transformers; transformers.AutoModelForCausalLM"
+        ".from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+    )
+    return (
+        "Pickled weights (pytorch_model.bin) are not read. Convert them with "
+        f"`python -c '{program}' {shlex.quote(source)} NEW_FOLDER`, and copy the tokenizer's "
+        "files there"
+    )
 
 
 def _existing(path: Path) -> Path:
@@ -105,6 +115,8 @@ class Weights:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        if not any(folder.glob("*.safetensors")) and any(folder.glob("pytorch_model*.bin")):
+            raise FileNotFoundError(f"{folder} has no {_WEIGHTS}. {_conversion(str(folder))}")
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         self._paths: dict[str, Path] = {}

@@ -12,12 +12,25 @@ from tpcomm.llama.config import LlamaConfig
 MAX_CONFIG_BYTES = 2**20
 
 
-def find_folder(name_or_dir: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The folder with a Llama's config, tokenizer and weights, downloaded if it is a hub name."""
-    return pretrained.find_folder(name_or_dir, revision, read_config)
+def find_folder(
+    name_or_dir: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True
+) -> Path:
+    """The folder with a Llama's config, tokenizer and weights.
+
+    Args:
+        name_or_dir: A folder, or a name on the Hugging Face Hub, which is downloaded.
+        revision: A branch, tag or commit on the hub.
+        weights: Whether to download the weights too.
+
+    Raises:
+        OSError: It is no folder, and cannot be downloaded.
+        ValueError: Its config is not that of a supported Llama.
+    """
+    return pretrained.find_folder(name_or_dir, revision, read_config, weights=weights)
 
 
 def read_config(folder: Path) -> LlamaConfig:
+    """A folder's config. Raises `FileNotFoundError` without one, `ValueError` if it is refused."""
     generation = folder / "generation_config.json"
     return LlamaConfig.from_dict(
         read_json(folder / "config.json", MAX_CONFIG_BYTES),
@@ -26,8 +39,19 @@ def read_config(folder: Path) -> LlamaConfig:
 
 
 def read_tokenizer(folder: Path) -> Any:
+    """A folder's tokenizer, from `tokenizer.json`, `tokenizer.model`, or a vocabulary and merges.
+
+    Raises:
+        FileNotFoundError: The folder has none of them.
+        ImportError: It has only `tokenizer.model`, and a package that reads it is not installed.
+    """
     from transformers import AutoTokenizer
 
-    if not any(folder.glob("tokenizer*")):
-        raise FileNotFoundError(f"{folder / 'tokenizer.json'} is missing")
+    if not (folder / "tokenizer.json").is_file():
+        if (folder / "tokenizer.model").is_file():
+            # Without them transformers takes the file for tiktoken's, and advises that.
+            import google.protobuf  # noqa: F401
+            import sentencepiece  # noqa: F401
+        elif not (folder / "vocab.json").is_file():
+            raise FileNotFoundError(f"{folder / 'tokenizer.json'} is missing")
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
