@@ -6,7 +6,8 @@
 #       --model DIR --data train.txt --out run
 #
 # Five minutes before the time limit the ranks get SIGUSR1, save a checkpoint and stop.
-# To go on, on any number of nodes, submit the same command with `--resume run`.
+# The same command goes on from there, on any number of nodes: submit it again, or let Slurm
+# requeue it after a preemption or a node's failure. To start afresh, choose another --out.
 #
 #SBATCH --job-name=tpcomm-finetune
 #SBATCH --nodes=1
@@ -14,6 +15,9 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
 # Some versions of srun do not inherit --cpus-per-task.
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m tpcomm finetune "$@"
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    python -m tpcomm finetune --resume auto "$@"

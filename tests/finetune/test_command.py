@@ -1,13 +1,19 @@
+import json
 import signal
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from tests.finetune.files import lines, say
 from tests.finetune.runs import CHAT, finetune, loaded, logged
 from tests.launch.command import Command, run_program, wait_until
+from tests.llama.tiny import CHAT_TEMPLATE, write_checkpoint
 from tests.transports.mpi_pool import require_mpi
+from tpcomm.cli import app
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_run_goes_on_over_mpi(ranks, tiny, tmp_path):
     out, metrics = tmp_path / "run", tmp_path / "run" / "metrics.jsonl"
     paths = "--model", tiny, "--data", CHAT, "--out", out, "--device", "cpu"
@@ -34,3 +40,47 @@ def test_sigterm_saves_and_the_run_goes_on_over_mpi(ranks, tiny, tmp_path):
     settings["steps"] = last + 3
     ranks.run(1, lambda comm: finetune(comm, tiny, tmp_path / "whole", settings=settings))
     assert logged(out) == pytest.approx(logged(tmp_path / "whole"), abs=1e-5)
+
+
+def here(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments), "--device", "cpu"])
+
+
+def test_a_dry_run_counts_shows_the_learned_tokens_and_writes_nothing(tiny, tmp_path):
+    data, out = tmp_path / ":x:\x1b[2J.csv", tmp_path / "out"
+    data.write_text("q;a;note\nUp?;Yes\x1b[0m.;new\nAnd down below?;No.;\n")
+    options = "--model", tiny, "--data", data, "--columns", "prompt=q,completion=a", "--seq-len", 35
+    result = here("finetune", *options, "--out", out, "--dry-run")
+    assert result.exit_code == 0 and not out.exists()
+    assert result.stderr.splitlines() == [
+        f"Reading {tmp_path}/:x:\\x1b[2J.csv",
+        "a table split at ';', layout prompt/completion (not read: 'note'); "
+        "2 rows, 68 tokens, 10 learned; 1 row too long",
+        "warning: a row is longer than --seq-len 35, so its end is cut off and not learned "
+        "(line 3)",
+        "warning: give --seq-len 38 to fit every row, or shorten the rows",
+    ]
+    assert result.stdout.splitlines() == [
+        "--- line 2",
+        "<s>user: Up?</s><s>assistant: «Yes\\x1b[0m.</s>»",
+        "--- line 3",
+        "<s>user: And down below?</s><s>assistant: «N»",
+    ]
+    assert here("finetune", *options, "--dry-run").stdout == result.stdout
+    assert "--out" in here("finetune", *options).stderr
+
+
+def test_a_model_trained_in_two_starts_stops_at_the_token_that_it_was_taught(tmp_path):
+    model, data, out = write_checkpoint(tmp_path / "base"), tmp_path / "a.jsonl", tmp_path / "run"
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("</s>", "<unk>\n"))
+    (model / "generation_config.json").write_text('{"eos_token_id": 2}')
+    data.write_text(lines({"messages": [say("user", "Hi"), say("assistant", "Aye")] * 2}))
+    options = "--model", model, "--data", data, "--out", out, "--resume", "auto", "--lr", 0.02
+    for steps in (2, 25):
+        result = here("finetune", *options, "--batch-size", 1, "--steps", steps)
+        assert result.exit_code == 0 and "layout messages; 1 row" in result.stderr
+    assert logged(out, "step") == list(range(1, 26))
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads((out / "model" / name).read_text())["eos_token_id"] == [2, 0]
+    assert here("generate", "--model", out / "model", "--chat", "--prompt", "Hi").stdout == "Aye\n"
+    assert here("finetune", *options, "--overwrite").exit_code == 2

@@ -1,15 +1,14 @@
 import copy
-import json
 import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.finetune.runs import CHAT, TEXT
-from tpcomm.finetune import records, tokens
+from tests.finetune.files import identity, learned, lines, marked, say, with_template
+from tests.finetune.runs import TEXT
+from tpcomm.finetune import containers, tokens
 from tpcomm.finetune.data import IGNORED, Dataset
-from tpcomm.llama.files import find_folder, read_tokenizer
 
 SCRIPTS = "Grüße, привет, 你好, مرحبا, नमस्ते 🌊\u2028end"
 TALK = [
@@ -19,35 +18,6 @@ TALK = [
     {"role": "user", "content": "More?"},
     {"role": "assistant", "content": SCRIPTS},
 ]
-
-
-@pytest.fixture(scope="module")
-def smollm():
-    return read_tokenizer(find_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory, tokenizer):
-    folder = tmp_path_factory.mktemp("data")
-
-    def read(contents, name="data.jsonl", length=16, tokenizer=tokenizer):
-        (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return Dataset(folder / name, tokenizer, length, len(tokenizer))
-
-    return read
-
-
-def lines(*values, **options):
-    return "".join(json.dumps(value, **options) + "\n" for value in values)
-
-
-def learned(data):
-    (batch,) = data.in_order(len(data))
-    return batch.targets[batch.targets != IGNORED].tolist()
-
-
-def identity(data):
-    return data.text_digest, data.token_digest, len(data)
 
 
 @settings(max_examples=40)
@@ -63,7 +33,7 @@ def test_every_token_of_a_text_but_the_first_is_a_target_once(read, tokenizer, t
 @pytest.mark.parametrize("length", [5, 200])
 def test_only_the_assistants_turns_are_learned(read, tokenizer, smollm, length):
     for each, end in (tokenizer, "</s>"), (smollm, "<|im_end|>\n"):
-        data = read(lines({"messages": TALK}), length=length, tokenizer=each)
+        data = read(lines({"messages": TALK}), length=length, tokenizer=each, long_rows="split")
         assert each.decode(learned(data)) == f"yes{end}{SCRIPTS}{end}"
         assert all((batch.targets != IGNORED).any() for batch in data.in_order(1))
 
@@ -115,7 +85,7 @@ def test_other_spellings_of_a_record_give_the_clean_result(read):
 BAD = {
     '{"text": "a"': "not JSON",
     '["text"]': "one JSON object",
-    '{"prompt": "a"}': r'needs "text" or "messages", but has \["prompt"\]',
+    '{"prompt": "a"}': r'has the columns \["prompt"\], but needs messages, text.*--columns',
     '{"text": null}': '"text" must be a string, not null',
     '{"text": "\\ud83d"}': "half of a character",
     '{"text": "\udce9"}': "not UTF-8",
@@ -124,8 +94,15 @@ BAD = {
     '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "content of message 1",
     '{"messages": [{"role": "user", "content": "a"}]}': "nothing to learn",
     '{"messages": [{"role": "asistant", "content": "a"}]}': "has the role 'asistant'",
+    '{"prompt": "a", "completion": null}': '"completion" must be a string, not null',
+    '{"messages": [{"role": "user", "content": "a", "weight": 0.5}]}': "must be 0 or 1, not 0.5",
+    '{"messages": [{"role": "user", "tool_calls": [{}]}]}': 'a function with a "name"',
+    '{"messages": [{"role": "user", "function_call": {"name": "f", "arguments": "{"}}]}': (
+        "arguments of a tool call of message 1: not JSON"
+    ),
+    '{"prompt": "a", "completion": "b", "tools": ["f"]}': "a list of objects",
     "[" * 10**5: "nested too deeply",
-    "a" * (records.MAX_LINE + 1): "longer than the limit",
+    "a" * (containers.MAX_ROW + 1): "longer than the limit",
 }
 
 
@@ -149,25 +126,43 @@ def test_files_that_cannot_be_used_are_refused(read, tokenizer, tmp_path):
         Dataset(TEXT, tokenizer, 16, 50)
 
 
-TEMPLATES = {
-    None: "no chat template",
-    "{{ raise_exception('roles must alternate') }}": "refuses it: roles must alternate",
-    "{{ messages[-1].content }}": "does not add message 2",
-}
+def test_a_text_that_has_its_beginning_and_end_gets_no_second(read, tokenizer):
+    opening = with_template(tokenizer, None)
+    opening.add_bos_token = True
+    rows = {"text": "<s>ab</s>"}, {"text": "c</s>\n"}, {"prompt": "<s>d", "completion": "e</s>"}
+    assert marked(read(lines(*rows), tokenizer=opening), opening) == [
+        "<s>⟦ab</s>⟧<s>⟦c</s>⟧",
+        "<s>d⟦e</s>⟧",
+    ]
+    assert marked(read("<s>ab</s>\n", "a.txt", tokenizer=opening), opening) == ["<s>⟦ab</s>⟧"]
+    assert tokenizer.decode(learned(read(lines(rows[2])))) == "e</s>"
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_a_template_that_cannot_be_used_is_reported(tokenizer, template):
-    changed = copy.deepcopy(tokenizer)
-    changed.chat_template = template
-    with pytest.raises(ValueError, match=f"line 1: .*{TEMPLATES[template]}"):
-        Dataset(CHAT, changed, 16, 259)
+def test_a_long_conversation_is_counted_and_no_answer_is_learned_without_its_prompt(
+    read, tokenizer
+):
+    short, late = [say("user", "a"), say("assistant", "b")], [say("user", "c" * 30), TALK[2]]
+    rows = lines(*({"messages": each} for each in (short, late, [*short, *late])))
+    data = read(rows, length=30)
+    assert tokenizer.decode(learned(data)) == "b</s>b</s>"
+    assert data.summary.counts().endswith("3 rows, 85 tokens, 4 learned; 2 rows too long")
+    assert data.summary.warnings() == [
+        "a row is longer than --seq-len 30, so its end is cut off and not learned "
+        "(2 times, first line 2)",
+        "give --seq-len 76 to fit every row, or shorten the rows",
+    ]
+    assert [read(rows, length=n).summary.too_long for n in (75, 76)] == [1, 0]
+    split = read(rows, length=30, long_rows="split")
+    assert learned(split) == learned(read(rows, length=76))
+    assert "without its beginning" in split.summary.warnings()[0]
+    with pytest.raises(ValueError, match=r"no text to learn from; .* give --seq-len 53 "):
+        read(lines({"messages": late}), length=30)
 
 
 @pytest.mark.parametrize("text", [TEXT.read_text(), "ab  cd " * 200 + "\n", "你好。\n" * 300])
 def test_reading_in_parts_changes_no_token(read, smollm, monkeypatch, text):
     monkeypatch.setattr(tokens, "_CHUNK", 50)
-    monkeypatch.setattr(records, "MAX_LINE", 70)
+    monkeypatch.setattr(containers, "MAX_ROW", 70)
     expected = [*smollm.encode(text)[1:], smollm.eos_token_id]
     assert learned(read(text, "a.txt", tokenizer=smollm)) == expected
 
@@ -186,7 +181,7 @@ def test_memory_grows_by_the_token_ids_alone(tokenizer, tmp_path, monkeypatch):
 
 
 def test_each_pass_takes_every_sequence_once_in_a_new_order(read):
-    data = read(TEXT.read_text()[:400], "a.txt")
+    data = read(TEXT.read_text()[:400], "a.txt", length=16)
     count, everything = len(data), sorted(next(data.in_order(999)).ids.tolist())
     rows = data.shuffled(0, 2 * count, seed=1).ids.tolist()
     assert sorted(rows[:count]) == sorted(rows[count:]) == everything

@@ -1,13 +1,26 @@
+import io
+import json
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 import torch
+from rich.console import Console
 from safetensors.torch import load_file
 
 import tpcomm
+from tests.finetune.files import lines, say
 from tests.finetune.runs import CHAT, SETTINGS, TEXT, finetune, logged
-from tests.llama.tiny import write_checkpoint
+from tests.llama.tiny import CHAT_TEMPLATE, write_checkpoint
+from tpcomm.checkpoint import saving
+from tpcomm.checkpoint.loading import read_extra
+from tpcomm.finetune import export
+from tpcomm.finetune.folder import RunFolder
+from tpcomm.finetune.run import Request, Run
 from tpcomm.llama import Llama
+
+VERSION_1 = Path(__file__).parent / "version-1"
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +39,10 @@ def finished(ranks, tiny, tmp_path_factory):
 @pytest.fixture
 def out(finished, tmp_path):
     return shutil.copytree(finished[0], tmp_path / "out")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def contents(folder):
@@ -81,6 +98,9 @@ def test_a_refused_run_changes_nothing(ranks, tiny, finished, out, tmp_path):
     other = write_checkpoint(tmp_path / "other", seed=1, attention_bias=True, mlp_bias=True)
     (tmp_path / "bad.jsonl").write_text(CHAT.read_text() + "oops\n")
     ranks.run(1, lambda _: tpcomm.save(tmp_path / "plain", Llama.from_pretrained(tiny)))
+    reworded, extended = (shutil.copytree(tiny, tmp_path / name) for name in ("one", "two"))
+    edit_json(reworded / "tokenizer_config.json", chat_template=CHAT_TEMPLATE.replace(": ", "; "))
+    edit_json(extended / "tokenizer_config.json", pad_token="<pad>")  # which the data never uses
     replacing, resuming = {"overwrite": True}, {"resume": out / "step-2", "settings": {}}
     refusals = {
         "already holds a run": {},
@@ -93,6 +113,9 @@ def test_a_refused_run_changes_nothing(ranks, tiny, finished, out, tmp_path):
         "--lr must be a number": {**replacing, "settings": {"lr": float("nan")}},
         "float16 loses small gradients": {**replacing, "settings": {"dtype": "float16"}},
         "above the model's hidden size": {**replacing, "settings": {"lora_rank": 37}},
+        "--format 'yaml' is not one of": {**replacing, "settings": {"format": "yaml"}},
+        "another tokenizer": {**resuming, "model": reworded},
+        "another tokenizer or": {**resuming, "model": extended},
         "other data": {**resuming, "data": TEXT},
         "--seq-len 96, not 32": {**resuming, "settings": {"seq_len": 32}},
         "--lora-rank 0, not 2": {**resuming, "settings": {"lora_rank": 2}},
@@ -124,3 +147,126 @@ def test_a_run_that_diverges_stops_before_it_saves(ranks, tiny, tmp_path):
     steps = logged(tmp_path, "step")
     assert 0 < len(steps) < 5 and len(list(tmp_path.glob("step-*"))) == len(steps)
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"save_every": 0}, {"save_every": 0, "eval_data": TEXT}])
+def test_a_last_step_that_ruins_the_weights_leaves_no_model(ranks, tiny, tmp_path, options):
+    def body(comm):
+        with pytest.raises(ValueError, match="diverged"):
+            settings = {**SETTINGS, "steps": 1, "lr": 1e39}
+            finetune(comm, tiny, tmp_path, settings=settings, tp=1, **options)
+
+    ranks.run(2, body)
+    assert {path.name for path in tmp_path.iterdir()} <= {"metrics.jsonl", "loss.png"}
+
+
+def test_metrics_are_always_valid_json(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.metrics.write_text('{"step": 1, "eval_loss": NaN}\n')  # as version 1 wrote it
+    folder.rewind(1)
+    folder.log({"step": 2, "eval_loss": float("inf")})
+    assert logged(tmp_path, "eval_loss") == [None, None]
+
+
+def test_one_command_starts_resumes_and_then_changes_nothing(ranks, tiny, finished, tmp_path):
+    out = tmp_path / "new" / "out"
+
+    def again(stop):
+        return ranks.run(2, lambda comm: finetune(comm, tiny, out, resume=out, stop=stop))[0]
+
+    assert again(lambda run: 15 * (run.state.step == 1)) == 15
+    shutil.rmtree(out / "step-1")  # as if killed before its first save
+    assert again(lambda run: 15 * (run.state.step == 2)) == 15
+    assert again(lambda run: 0) == 0
+    assert logged(out) == pytest.approx(logged(finished[0]), abs=1e-5)
+    before = contents(out)
+    assert again(lambda run: 15) == 0 and contents(out) == before
+
+
+def test_a_folder_takes_one_run_at_a_time(ranks, tiny, finished, tmp_path):
+    def body(comm):
+        def start_another(_):
+            for options in {}, {"overwrite": True}, {"resume": tmp_path}:
+                with pytest.raises(FileExistsError, match=r"another run \(process \d+ on"):
+                    Run(Request(str(tiny), CHAT, tmp_path, **options), comm, Console(quiet=True))
+            return 0
+
+        finetune(comm, tiny, tmp_path, stop=start_another)
+
+    (tmp_path / ".lock").write_text("left by a run that was killed")
+    ranks.run(2, body)
+    assert logged(tmp_path) == pytest.approx(logged(finished[0]), abs=1e-5)
+
+
+def test_a_resume_tells_other_calls_from_another_container(ranks, tiny, tmp_path):
+    model, out = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "out"
+    calling = CHAT_TEMPLATE.replace("</s>", "{{ m.tool_calls | tojson if m.tool_calls }}</s>")
+    edit_json(model / "tokenizer_config.json", chat_template=calling)
+
+    def run(comm, function, write, **settings):
+        call = say("assistant", None, tool_calls=[{"name": function}])
+        (tmp_path / "data").write_text(write({"messages": [say("user", "Go."), call]}))
+        finetune(comm, model, out, tmp_path / "data", settings, resume=out)
+
+    def body(comm):
+        run(comm, "moor", lines, steps=1)
+        with pytest.raises(ValueError, match="other data"):
+            run(comm, "sail", lines, steps=2)
+        run(comm, "moor", lambda row: json.dumps([row], indent=1), steps=2)
+
+    ranks.run(1, body)
+    assert logged(out, "step") == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_save_and_an_export_may_take_longer_than_the_timeout(ranks, tiny, finished, tmp_path):
+    def body(comm):
+        def slowly(write):
+            def slow(*arguments):
+                time.sleep(1.25 * comm.timeout * (comm.rank == 0))
+                return write(*arguments)
+
+            return slow
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(saving, "flush", slowly(saving.flush))
+            patch.setattr(export, "write_tensors", slowly(export.write_tensors))
+            return finetune(comm, tiny, tmp_path, tp=2)
+
+    ranks.run(4, lambda comm: finetune(comm, tiny, tmp_path / "imports", settings={"steps": 1}))
+    assert ranks.run(4, body, timeout=4.0) == [0] * 4
+    assert logged(tmp_path) == pytest.approx(logged(finished[0]), abs=1e-5)
+    assert (tmp_path / "step-5").exists() and (tmp_path / "model").exists()
+
+
+def resume_version_1(ranks, name, data, out):
+    """Gives what the run prints."""
+
+    def body(comm):
+        console, model = Console(file=io.StringIO(), soft_wrap=True), str(VERSION_1 / "model")
+        request = Request(model, VERSION_1 / data, out, resume=VERSION_1 / name, save_every=1)
+        Run(request, comm, console).train()
+        return console.file.getvalue()
+
+    return ranks.run(2, body)[0]
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_version_1_goes_on_with_the_same_losses_as_version_2(ranks, tmp_path, name):
+    with pytest.raises(AssertionError, match="trained on other data"):
+        resume_version_1(ranks, name, "weighted.jsonl", tmp_path)
+    assert "misread" not in resume_version_1(ranks, name, "mixed.jsonl", tmp_path)
+    assert read_extra(tmp_path / "step-3")["tpcomm finetune"] == 2
+    options = {"settings": {}, "resume": tmp_path / "step-3"}
+    model, data = VERSION_1 / "model", VERSION_1 / "mixed.jsonl"
+    ranks.run(1, lambda comm: finetune(comm, model, tmp_path, data, **options))
+    assert logged(tmp_path) == pytest.approx(logged(VERSION_1 / name)[2:], abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "data"), [("csv", "pairs.csv"), ("weighted", "weighted.jsonl")])
+def test_version_1_that_misread_its_data_says_so_and_goes_on(ranks, tmp_path, name, data):
+    assert "misread" in resume_version_1(ranks, name, data, tmp_path)
+    assert logged(tmp_path, "step") == [3, 4, 5]
+    assert logged(tmp_path) != pytest.approx(logged(VERSION_1 / name)[2:], abs=1e-3)
+    (shard,) = (tmp_path / "step-3").glob("rank-00000-*")
+    assert {int(x) for key, x in load_file(shard).items() if key.endswith("/step")} == {3}

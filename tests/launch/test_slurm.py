@@ -68,7 +68,11 @@ def test_fine_tuning_saves_when_slurm_warns_of_the_time_limit(node, tmp_path, mo
     result = job.finish()
     assert result.status in (138, 143), result.err  # srun may end the last rank as it exits
     assert f"go on with --resume {run}" in result.err
-    assert list(run.rglob("*.safetensors"))
+    (saved,) = (int(path.name.removeprefix("step-")) for path in run.glob("step-*"))
+    again = Job(node, tmp_path, "finetune.sbatch", *arguments, *sizes, "--steps", saved + 1)
+    assert again.finish().status == 0
+    steps = [json.loads(line)["step"] for line in metrics.read_text().splitlines()]
+    assert steps == list(range(1, saved + 2)) and (run / "model").exists()
 
 
 def test_a_benchmark(node, tmp_path):

@@ -1,16 +1,16 @@
-"""`tpcomm finetune`: train a Llama on a text file, with tensor and data parallelism."""
+"""`tpcomm finetune`: train a Llama on a data file, with tensor and data parallelism."""
 
 import signal
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from tpcomm.cli.job import run_job
 from tpcomm.cli.options import Backend, Device, DType, Ranks, Rendezvous, Timeout
 from tpcomm.communicator import Communicator
 from tpcomm.startup import DEFAULT_TIMEOUT
+from tpcomm.terminal import PlainConsole, printable
 
 _STOPPING = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -29,11 +29,19 @@ def command(
         str, typer.Option(metavar="NAME", help="A Hugging Face hub name, or a folder.")
     ],
     data: Annotated[
-        Path, typer.Option(metavar="FILE", help='Text, or JSON Lines with "text" or "messages".')
+        Path,
+        typer.Option(
+            metavar="FILE", help="Text, JSON Lines, JSON, CSV, TSV or Parquet; or gzipped."
+        ),
     ],
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="For the metrics, the checkpoints and the model.")
-    ],
+        Path | None,
+        typer.Option(metavar="DIR", help="For the metrics, the checkpoints and the model."),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Count the data, show what is learned from it, and stop."),
+    ] = False,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the hub.")
     ] = None,
@@ -49,7 +57,10 @@ def command(
     ] = None,
     resume: Annotated[
         Path | None,
-        typer.Option(metavar="PATH", help="A checkpoint, or a run's DIR for its latest."),
+        typer.Option(
+            metavar="PATH",
+            help="A checkpoint, or a run's DIR for its latest. auto: go on in --out, or start.",
+        ),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete an earlier run in DIR.")
@@ -71,6 +82,18 @@ def command(
     ] = None,
     lora_rank: Annotated[
         int | None, _setting("Train adapters of this rank. 0: all weights.", "0", min=0)
+    ] = None,
+    format: Annotated[
+        str | None,
+        _setting("text, json, csv or parquet.", "told from the file", metavar="NAME"),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        _setting("Such as prompt=question,completion=answer.", "the usual names", metavar="PAIRS"),
+    ] = None,
+    long_rows: Annotated[
+        str | None,
+        _setting("cut or split a conversation longer than --seq-len.", "cut", metavar="HOW"),
     ] = None,
     tp: Annotated[
         int | None,
@@ -94,7 +117,15 @@ def command(
     device: Device = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Fine-tune a Llama on a text file, and write a model that transformers can load."""
+    """Fine-tune a Llama on texts or conversations, and write a model that transformers can load."""
+    if out is None and not dry_run:
+        raise typer.BadParameter("it is needed, unless --dry-run is given", param_hint="--out")
+    out = (out or Path()).expanduser()
+    if resume == Path("auto") and not resume.exists():
+        if overwrite:
+            raise typer.BadParameter("it contradicts --resume auto", param_hint="--overwrite")
+        resume = out
+
     from huggingface_hub.utils import disable_progress_bars
     from transformers import AutoTokenizer  # noqa: F401  (once, before the ranks are forked)
 
@@ -111,11 +142,14 @@ def command(
         "dtype": dtype and str(dtype).removeprefix("torch."),
         "seed": seed,
         "lora_rank": lora_rank,
+        "format": format,
+        "columns": columns,
+        "long_rows": long_rows,
     }
     request = Request(
         model=model,
         data=data.expanduser(),
-        out=out.expanduser(),
+        out=out,
         settings={name: value for name, value in settings.items() if value is not None},
         revision=revision,
         eval_data=eval_data and eval_data.expanduser(),
@@ -126,6 +160,7 @@ def command(
         tp=tp,
         micro_batch_size=micro_batch_size,
         activation_checkpointing=activation_checkpointing,
+        dry_run=dry_run,
     )
 
     def body(comm: Communicator) -> None:
@@ -133,15 +168,12 @@ def command(
             raise ValueError("--eval-every needs --eval-data")
         if comm.rank != 0:
             disable_progress_bars()
-        console = Console(
-            stderr=True,
-            quiet=comm.rank != 0,
-            markup=False,
-            emoji=False,
-            highlight=False,
-            soft_wrap=True,
-        )
+        console = PlainConsole(stderr=True, quiet=comm.rank != 0, soft_wrap=True)
         run, received = Run(request, comm, console), [0]
+        if dry_run:
+            if comm.rank == 0:
+                print(printable(run.samples()))
+            return
         for number in _STOPPING:
             signal.signal(number, lambda number, _: received.append(number))
         if stop := run.train(lambda: received[-1]):
@@ -152,7 +184,7 @@ def command(
             comm.barrier()  # a launcher may end every rank when the first one exits
             raise typer.Exit(128 + stop)
         if comm.rank == 0:
-            print(request.out / "model")
+            print(printable(str(out / "model")))
 
     run_job(
         body, ranks=ranks, backend=backend, rendezvous=rendezvous, device=device, timeout=timeout

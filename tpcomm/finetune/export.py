@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -21,13 +22,28 @@ _COPIED = (
 )
 
 
-def export(model: Llama, source: Path, target: Path, dtype: torch.dtype) -> None:
-    """Collective. The new folder `target` appears whole, with the tokenizer from `source`."""
+def export(
+    model: Llama, source: Path, target: Path, dtype: torch.dtype, end_ids: Collection[int] = ()
+) -> None:
+    """Collective. Write a new folder, which appears whole or not at all.
+
+    Args:
+        model: The trained model.
+        source: The folder that it came from, for the config and the tokenizer.
+        target: The new folder.
+        dtype: Of the written weights.
+        end_ids: Tokens that it was taught to end with. They join its stop ids.
+
+    Raises:
+        ValueError: A weight is not finite in `dtype`.
+        OSError: A file cannot be written.
+    """
     comm, scratch = model.comm, target.with_name(f".{target.name}.partial")
     try:
         on_first(comm, lambda: _write_small_files(model, source, scratch, dtype))
+        on_first(comm, lambda: _add_stop_ids(scratch, model.config.stop_ids, end_ids))
         index = _write_weights(model, scratch, dtype)
-        on_first(comm, lambda: _commit(index, scratch, target))
+        on_first(comm, lambda: _commit(index, scratch, target), patient=True)
     finally:
         if comm.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -43,6 +59,16 @@ def _write_small_files(model: Llama, source: Path, folder: Path, dtype: torch.dt
         config[key] = str(dtype).removeprefix("torch.")
     config["tie_word_embeddings"] = model.config.tie_word_embeddings
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _add_stop_ids(folder: Path, stop_ids: Collection[int], end_ids: Collection[int]) -> None:
+    """To both configs, since some programs read only one of them."""
+    if missing := sorted(set(end_ids).difference(stop_ids)):
+        for path in filter(
+            Path.exists, [folder / "config.json", folder / "generation_config.json"]
+        ):
+            config = json.loads(path.read_bytes()) | {"eos_token_id": [*stop_ids, *missing]}
+            path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_weights(model: Llama, folder: Path, dtype: torch.dtype) -> dict[str, str]:
@@ -67,9 +93,16 @@ def _write_weights(model: Llama, folder: Path, dtype: torch.dtype) -> dict[str, 
             if comm.rank == 0:
                 parts = model.original_state({name: whole})  # views, which cannot be saved
                 tensors |= {key: part.to("cpu", copy=len(parts) > 1) for key, part in parts.items()}
-        on_first(comm, partial(write_tensors, folder / file, tensors))
+        on_first(comm, partial(_write_file, folder / file, tensors), patient=True)
         index |= dict.fromkeys(tensors, file)
     return index
+
+
+def _write_file(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():  # merging LoRA, or rounding, may have overflowed
+            raise ValueError(f"training has diverged ({name} is not finite): try a lower --lr")
+    write_tensors(path, tensors)
 
 
 def _commit(index: dict[str, str], scratch: Path, target: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def plot_losses(history: list[dict[str, Any]], path: Path) -> None:
+    """Draw the training and held-out losses of the logged steps, into the image `path`."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -16,7 +17,7 @@ def plot_losses(history: list[dict[str, Any]], path: Path) -> None:
         (each["step"] - earlier, each[key])
         for each in history
         for key, earlier in (("initial_eval_loss", 1), ("eval_loss", 0))
-        if key in each
+        if each.get(key) is not None
     ]
     if held_out:
         axes.plot(*zip(*held_out, strict=True), "o-", label="held out")

@@ -11,6 +11,8 @@ _LOG_SECONDS = 10.0
 
 
 class Progress:
+    """A context manager, for a run of `steps` steps of which `done` are behind it."""
+
     def __init__(self, console: Console, done: int, steps: int) -> None:
         self._console, self._steps = console, steps
         self._last_line = -math.inf
@@ -35,6 +37,7 @@ class Progress:
         self._bar.stop()
 
     def show(self, metrics: dict[str, Any]) -> None:
+        """Show one step's metrics."""
         step, now = metrics["step"], time.monotonic()
         text = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_s']:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=text, refresh=True)

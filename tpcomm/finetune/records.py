@@ -1,127 +1,136 @@
-"""Reads a data file, a line at a time, as texts and conversations."""
+"""Reads a data file as texts and conversations, whatever its container and layout."""
 
-import itertools
-import json
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-MAX_LINE = 2**24  # characters, in JSON Lines
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MARK = "\ufeff"  # files that were joined have one where each began
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the surrogates stand for bytes that are not UTF-8
-_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
-
-Messages = list[dict[str, Any]]
+from tpcomm.finetune.containers import Container, Row, at
+from tpcomm.finetune.layouts import Columns, Layout, is_blank
+from tpcomm.finetune.messages import Message, read_messages, read_tools, string
+from tpcomm.finetune.summary import Summary
 
 
 class Text(NamedTuple):
     """One document, in pieces. Use them up before taking the next record."""
 
+    place: str
     pieces: Iterator[str]
 
 
 class Chat(NamedTuple):
-    line: int
-    messages: Messages
+    """A conversation with at least one answer to learn."""
+
+    place: str
+    messages: list[Message]
+    tools: list[Any] | None
 
 
-@contextmanager
-def at_line(path: Path, number: int) -> Iterator[None]:
+def answers(messages: list[Message]) -> list[int]:
+    """The indices of the assistant's messages that follow another message."""
+    return [index for index, each in enumerate(messages) if index and each["role"] == "assistant"]
+
+
+def read(
+    path: Path, format: str | None, columns: Columns, summary: Summary
+) -> Iterator[Text | Chat]:
+    """A file's records, in order.
+
+    Args:
+        path: The file.
+        format: One of `formats.FORMATS`, or None to tell it from the file.
+        columns: The file's names for the layouts' columns.
+        summary: Gets the container, the layouts, and whatever is left out.
+
+    Raises:
+        FileNotFoundError: `path` is not a plain file.
+        ValueError: The file, or a row that the message names, cannot be read.
+    """
     try:
-        yield
+        container = Container(path, format, columns, summary.warn)
+        if container.format == "text":
+            summary.layouts["text"] += 1
+            yield Text("line 1", container.text())
+        else:
+            for row in container.rows():
+                with at(path, row.place):
+                    record = _record(row, columns, summary)
+                if record is not None:
+                    yield record
+        summary.container = container.description
     except ValueError as error:
-        raise ValueError(f"{path}, line {number}: {error}") from None
+        # A file that fails on its first row may be text that only looks structured.
+        if format is None and not summary.layouts and _may_be_text(path):
+            raise ValueError(f"{error}. To learn the file as it is, give --format text") from None
+        raise
 
 
-def read(path: Path) -> Iterator[Text | Chat]:
-    """JSON Lines if the name or the first line says so. Else one text, less its blank lines."""
-    if not path.is_file():  # each rank reads it, so a pipe will not do
-        raise FileNotFoundError(f"{path} is {'not a plain file' if path.exists() else 'missing'}")
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        lines = _lines(path, file)
-        if (first := next(lines, None)) is None:
-            return
-        lines = itertools.chain([first], lines)
-        if path.suffix.lower() not in _JSON_SUFFIXES and not _opens_record(first[1]):
-            yield Text(line for _, line in lines)
-            return
-        for number, line in lines:
-            with at_line(path, number):
-                record = _record(number, line)
-            if record is not None:
-                yield record
-
-
-def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, numbered. One over the limit comes in parts, the last with \\n."""
-    number, inside = 1, False
-    while line := file.readline(MAX_LINE + 1):
-        if len(line) <= MAX_LINE and not line.endswith("\n"):
-            line += "\n"
-        line = line.lstrip(_MARK)
-        if found := _NOT_TEXT.search(line):
-            raise ValueError(
-                f"{path}, line {number}: not UTF-8 text (the byte {ord(found[0]) % 256:#04x} "
-                f"in column {found.end()}); save the file as plain UTF-8"
-            )
-        if inside or line.strip():
-            yield number, line
-        inside = not line.endswith("\n")
-        number += not inside
-
-
-def _opens_record(line: str) -> bool:
-    return "".join(line[:80].split()).startswith(('{"', '[{"'))
-
-
-def _record(number: int, line: str) -> Text | Chat | None:
-    if not line.endswith("\n"):
-        raise ValueError(f"it is longer than the limit of {MAX_LINE:,} characters")
+def _may_be_text(path: Path) -> bool:
     try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}: column {error.pos + 1}); each line must be one whole object"
-        ) from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"each line must be one JSON object, not {line.strip():.40}")
-    if record.get("messages") is not None:
-        return Chat(number, _messages(record["messages"]))
-    if "text" not in record:
-        raise ValueError(f'it needs "text" or "messages", but has {json.dumps(list(record)):.200}')
-    text = _string('"text"', record["text"])
-    return Text(iter([text])) if text.strip() else None
+        piece = next(Container(path, "text", Columns(), lambda *_: None).text(), "")
+    except ValueError:
+        return False
+    return not piece.startswith(("version https://git-lfs", "PAR1"))
 
 
-def _messages(given: Any) -> Messages:
-    if not isinstance(given, list):
-        raise ValueError(f'"messages" must be a list, not {json.dumps(given):.40}')
-    messages = []
-    for place, message in enumerate(given, 1):
-        if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-            raise ValueError(f'message {place} must be an object with "role" and "content"')
-        role = _string(f"the role of message {place}", message["role"]).strip().lower()
-        if role not in _ROLES:  # a misspelt assistant would silently not be learned
-            raise ValueError(f"message {place} has the role {role!r:.40}: use {', '.join(_ROLES)}")
-        parts = message["content"] if isinstance(message["content"], list) else [message["content"]]
-        parts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
-        content = "".join(_string(f"the content of message {place}", part) for part in parts)
-        messages.append({**message, "role": role, "content": content})
-    if not any(message["role"] == "assistant" for message in messages[1:]):
-        raise ValueError('no message with the role "assistant" follows another: nothing to learn')
+def _record(row: Row, columns: Columns, summary: Summary) -> Text | Chat | None:
+    layout, values, unread = columns.choose(row.values)
+    if all(values[name] is not None and is_blank(values[name]) for name in layout.required):
+        if not all(map(is_blank, row.values.values())):
+            summary.warn(f'a row with nothing in "{layout.required[-1]}" is left out', row.place)
+        return None
+    record: Text | Chat | None
+    if layout.name == "text":
+        record = Text(row.place, iter([string('"text"', values["text"])]))
+    else:
+        record = _chat(row.place, _messages(layout, values), read_tools(values), summary)
+    summary.layouts[layout.name] += 1
+    summary.note_unread(unread)
+    return record
+
+
+def _messages(layout: Layout, values: dict[str, Any]) -> list[Message]:
+    if len(layout.required) == 1:
+        messages = read_messages(layout.required[0], values[layout.required[0]])
+    else:
+        asking, answering = layout.required
+        given = [name for name in ("input", "context") if not is_blank(values.get(name))]
+        if given:
+            parts = [_text(name, values[name]) for name in (asking, *given)]
+            values = values | {asking: "\n\n".join(filter(str.strip, parts))}
+        # The assistant's earlier turns in a prompt are part of the question.
+        prompt = _side(asking, "user", values[asking])
+        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt]
+        messages += _side(answering, "assistant", values[answering])
+    if not is_blank(values.get("system")):
+        system = {"role": "system", "content": string('"system"', values["system"])}
+        messages = messages if messages[:1] == [system] else [system, *messages]
     return messages
 
 
-def _string(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string, not {json.dumps(value):.40}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} has half of a character, {value[error.start]!a}") from None
-    return value
+def _side(name: str, role: str, value: Any) -> list[Message]:
+    """A prompt or a completion: one message's text, or a list of messages."""
+    if isinstance(value, list):
+        return read_messages(name, value)
+    return [{"role": role, "content": _text(name, value)}]
+
+
+def _text(name: str, value: Any) -> str:
+    """A whole number is taken too, as a table would give it."""
+    return str(value) if type(value) is int else string(f'"{name}"', value)
+
+
+def _chat(
+    place: str, messages: list[Message], tools: list[Any] | None, summary: Summary
+) -> Chat | None:
+    if not (indices := answers(messages)):
+        raise ValueError('no message with the role "assistant" follows another: nothing to learn')
+    if messages[0]["role"] == "assistant" and "weight" not in messages[0]:
+        summary.warn("an assistant's message that opens a conversation is not learned", place)
+    wanted = [messages[index] for index in indices if "weight" not in messages[index]]
+    empty = [each for each in wanted if is_blank(each["content"]) and "tool_calls" not in each]
+    for message in empty:
+        message["weight"] = 0
+        summary.warn("an empty answer is not learned", place)
+    if not wanted:
+        summary.warn("a row whose answers all have the weight 0 is left out", place)
+    return Chat(place, messages, tools) if len(wanted) > len(empty) else None

@@ -4,7 +4,9 @@ import dataclasses
 import importlib.util
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,6 @@ from rich.console import Console
 
 from tpcomm.agreement import on_first, together
 from tpcomm.checkpoint import load, save
-from tpcomm.checkpoint.loading import read_extra
 from tpcomm.communicator import Communicator
 from tpcomm.finetune import lora
 from tpcomm.finetune.data import Dataset
@@ -22,12 +23,11 @@ from tpcomm.finetune.folder import RunFolder, find_checkpoint, require_apart
 from tpcomm.finetune.grid import Grid, default_tp, open_grid
 from tpcomm.finetune.plot import plot_losses
 from tpcomm.finetune.progress import Progress
-from tpcomm.finetune.settings import Settings
+from tpcomm.finetune.state import starting_point
 from tpcomm.finetune.trainer import Trainer
 from tpcomm.llama import files
 
 _DEFAULT_SEQ_LEN = 256
-_STATE_KEY, _STATE_VERSION = "tpcomm finetune", 1
 
 
 @dataclass(frozen=True)
@@ -47,48 +47,68 @@ class Request:
     tp: int | None = None
     micro_batch_size: int | None = None
     activation_checkpointing: bool = False
-
-
-@dataclass
-class State:
-    """A checkpoint's `extra`, with the settings. `position` counts the sequences used so far."""
-
-    step: int = 0
-    position: int = 0
-    data: str | None = None
-    base_model: int | None = None
+    dry_run: bool = False
 
 
 class Run:
-    """Collective. The constructor checks all that it can before any weight is read."""
+    """Collective. A run whose options, folder and data are checked, before any weight is read.
+
+    It holds the output folder's lock until `train` ends.
+
+    Args:
+        request: The command's options.
+        world: All ranks of the job.
+        console: For progress and warnings.
+
+    Raises:
+        ValueError, OSError: On all ranks, if any of them refuses the run.
+    """
 
     def __init__(self, request: Request, world: Communicator, console: Console) -> None:
         self._request, self._world, self._console = request, world, console
         self._out = RunFolder(request.out)
-        self._checkpoint = None if request.resume is None else find_checkpoint(request.resume)
-        self._goes_on_here = (
-            self._checkpoint is not None
-            and self._checkpoint.resolve().parent == request.out.resolve()
-        )
-        self._settings, self.state = self._starting_point()
-        self._source = files.find_folder(request.model, request.revision)
-        self._config = files.read_config(self._source)
-        on_first(world, self._check_folder)
-        read = together(world, self._read_data)
-        if others := [rank for rank, each in enumerate(read) if each != read[0]]:
-            raise ValueError(f"ranks 0 and {others[0]} have different data, options or checkpoints")
+        with ExitStack() as lock:
+            found, today = on_first(world, lambda: self._claim_folder(lock))
+            self._checkpoint = None if found is None else Path(found)
+            self._settings, self.state = starting_point(self._checkpoint, request.settings, today)
+            together(world, self._find_model, patient=True)
+            if not request.dry_run:
+                on_first(world, self._check_folder)
+            read = together(world, self._read_data, patient=True)
+            if others := [rank for rank, each in enumerate(read) if each != read[0]]:
+                raise ValueError(
+                    f"ranks 0 and {others[0]} have different data, options or checkpoints"
+                )
+            self._lock = lock.pop_all()
+
+    def samples(self) -> str:
+        """The first rows of the data, with the learned tokens between « and »."""
+        return self._data.summary.marked_samples(self._tokenizer)
 
     def train(self, should_stop: Callable[[], int] = lambda: 0) -> int:
-        """Gives 0 once the model is written, or else the highest `should_stop()` of any rank."""
+        """Collective. Train up to the last step, and write the model.
+
+        Args:
+            should_stop: Asked after each step. If it is not 0 on some rank, all save and stop.
+
+        Returns:
+            0 once the model is written, or else the highest `should_stop()` of any rank.
+
+        Raises:
+            ValueError: The checkpoint does not fit the model, or training has diverged.
+        """
         request, world = self._request, self._world
-        heads = self._config.num_attention_heads
-        with open_grid(world, request.tp or default_tp(world.hosts, heads)) as grid:
-            trainer = self._start(grid)
-            stop = self._loop(trainer, grid, should_stop)
-            on_first(world, self._plot)
-            if not stop and grid.data.rank == 0:
-                export(trainer.finish(), self._source, self._out.model, trainer.dtype)
-            world.barrier()
+        with self._lock:
+            if on_first(world, self._is_finished):
+                self._console.print(f"The run in {request.out} has finished already")
+                return 0
+            heads = self._config.num_attention_heads
+            with open_grid(world, request.tp or default_tp(world.hosts, heads)) as grid:
+                trainer = self._start(grid)
+                stop = self._loop(trainer, grid, should_stop)
+                on_first(world, self._plot, patient=True)
+                if not stop:
+                    self._export(trainer, grid)
         return stop
 
     def _loop(self, trainer: Trainer, grid: Grid, should_stop: Callable[[], int]) -> int:
@@ -119,30 +139,49 @@ class Run:
         return self.state.step == self._steps or bool(every and self.state.step % every == 0)
 
     def _evaluate(self, trainer: Trainer, data: Dataset) -> float:
-        return trainer.evaluate(data.in_order(self._settings.batch_size))
+        loss = trainer.evaluate(data.in_order(self._settings.batch_size))
+        if self.state.step and not math.isfinite(loss):
+            raise ValueError(f"training has diverged (held-out loss {loss:g}): try a lower --lr")
+        return loss
 
     def _save(self, trainer: Trainer, grid: Grid) -> None:
-        path = self._out.checkpoint(self.state.step)
-        if grid.data.rank == 0:
-            extra = {
-                _STATE_KEY: _STATE_VERSION,
-                "settings": vars(self._settings),
-                **vars(self.state),
-            }
-            save(path, trainer.trained, trainer.optimizer, extra=extra)
-        grid.world.barrier()
+        path, extra = self._out.checkpoint(self.state.step), self.state.stored(self._settings)
+        trainer.require_finite()
+        _on_first_replica(grid, lambda: save(path, trainer.trained, trainer.optimizer, extra=extra))
         self._console.print(f"Saved {path}")
 
-    def _starting_point(self) -> tuple[Settings, State]:
-        given = self._request.settings
+    def _export(self, trainer: Trainer, grid: Grid) -> None:
+        options = self._source, self._out.model, trainer.dtype, self._data.end_ids
+        _on_first_replica(grid, lambda: export(trainer.finish(), *options))
+
+    def _warn(self, text: str) -> None:
+        self._console.print(f"warning: {text}")
+
+    def _claim_folder(self, lock: ExitStack) -> tuple[str | None, str]:
+        """On rank 0. Gives the checkpoint to go on from, and today's date."""
+        request = self._request
+        if not request.dry_run:
+            lock.enter_context(self._out.locked(self._warn))
+        found = None if request.resume is None else find_checkpoint(request.resume, request.out)
+        return None if found is None else str(found), datetime.now().isoformat(timespec="seconds")
+
+    @property
+    def _goes_on_here(self) -> bool:
+        """Also where `--resume` names the output folder before that has a checkpoint."""
         if self._checkpoint is None:
-            return Settings(**given), State()
-        extra = read_extra(self._checkpoint)
-        if not isinstance(extra, dict) or extra.pop(_STATE_KEY, None) != _STATE_VERSION:
-            raise ValueError(
-                f"{self._checkpoint} was not written by this tpcomm's finetune command"
-            )
-        return Settings(**extra.pop("settings")).resumed_with(given), State(**extra)
+            return self._request.resume is not None
+        return self._checkpoint.resolve().parent == self._request.out.resolve()
+
+    def _is_finished(self) -> bool:
+        step = self.state.step
+        return self._goes_on_here and step == self._steps and self._out.is_finished(step)
+
+    def _find_model(self) -> None:
+        request = self._request
+        self._source = files.find_folder(
+            request.model, request.revision, weights=not request.dry_run
+        )
+        self._config = files.read_config(self._source)
 
     def _check_folder(self) -> None:
         request = self._request
@@ -158,19 +197,35 @@ class Run:
         length = self._settings.seq_len or min(_DEFAULT_SEQ_LEN, context)
         if length > context:
             raise ValueError(f"--seq-len {length} does not fit the model's context of {context}")
-        self._console.print(f"Reading {request.data}")
-        options = files.read_tokenizer(self._source), length, self._config.vocab_size
-        self._data = Dataset(request.data, *options)
-        self._held_out = None if request.eval_data is None else Dataset(request.eval_data, *options)
-        if state.data not in (None, self._data.text_digest):
-            raise ValueError(f"{self._checkpoint} was trained on other data than {request.data}")
-        state.data = self._data.text_digest
+        self._tokenizer = files.read_tokenizer(self._source)
+        self._data = self._dataset(request.data, length)
+        if warning := state.adopt(request.data, self._data, self._tokenizer, self._checkpoint):
+            self._warn(warning)
+        self._held_out = request.eval_data and self._dataset(request.eval_data, length)
         self._steps = self._settings.steps or math.ceil(len(self._data) / self._settings.batch_size)
         if self._steps < state.step:
             raise ValueError(f"{self._checkpoint} is already past --steps {self._steps}")
         self._settings = dataclasses.replace(self._settings, seq_len=length, steps=self._steps)
-        digests = [data.token_digest for data in (self._data, self._held_out) if data is not None]
-        return [vars(self._settings), vars(state), digests]
+        held_out = None if self._held_out is None else self._held_out.token_digest
+        return [state.stored(self._settings), held_out]
+
+    def _dataset(self, path: Path, length: int) -> Dataset:
+        settings = self._settings
+        self._console.print(f"Reading {path}")
+        data = Dataset(
+            path,
+            self._tokenizer,
+            length,
+            self._config.vocab_size,
+            format=settings.format,
+            columns=settings.columns,
+            long_rows=settings.long_rows,
+            date=datetime.fromisoformat(self.state.date),
+        )
+        self._console.print(data.summary.counts())
+        for warning in data.summary.warnings():
+            self._warn(warning)
+        return data
 
     def _start(self, grid: Grid) -> Trainer:
         """The output folder changes only when nothing else can refuse the run."""
@@ -206,3 +261,8 @@ class Run:
             self._console.print("No loss plot without matplotlib: pip install 'tpcomm[finetune]'")
         elif history := self._out.history():
             plot_losses(history, self._out.plot)
+
+
+def _on_first_replica(grid: Grid, write: Callable[[], None]) -> None:
+    """The other replicas wait for as long as the disk takes, and share a failure."""
+    together(grid.world, write if grid.data.rank == 0 else lambda: None, patient=True)

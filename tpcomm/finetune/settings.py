@@ -5,14 +5,22 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from tpcomm.finetune.data import LONG_ROWS
+from tpcomm.finetune.formats import FORMATS
+from tpcomm.finetune.layouts import Columns
+
 _FINAL_SHARE = 0.1  # of the learning rate, at the last step
 # With other values the saved position or the saved tensors would mean something else.
-_FIXED = ("seq_len", "seed", "lora_rank")
+_FIXED = ("seq_len", "seed", "lora_rank", "long_rows")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Fields have the names of the command's options. None is a default that depends on others."""
+    """Fields have the names of the command's options. None is a default that depends on others.
+
+    Raises:
+        ValueError: A value is not one that its option takes.
+    """
 
     steps: int | None = None
     batch_size: int = 8
@@ -24,6 +32,9 @@ class Settings:
     dtype: str = "float32"
     seed: int = 0
     lora_rank: int = 0
+    format: str | None = None
+    columns: str | None = None
+    long_rows: str = "cut"
 
     def __post_init__(self) -> None:
         for name in ("lr", "weight_decay", "max_grad_norm"):
@@ -31,8 +42,13 @@ class Settings:
                 raise ValueError(f"{_flag(name)} must be a number of 0 or more, not {value}")
         if self.dtype not in ("float32", "bfloat16"):
             raise ValueError(f"training in {self.dtype} loses small gradients: use bf16 or fp32")
+        for name, choices in ("format", FORMATS), ("long_rows", tuple(LONG_ROWS)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{_flag(name)} {value!r} is not one of {', '.join(choices)}")
+        Columns(self.columns)
 
     def resumed_with(self, given: dict[str, Any]) -> "Settings":
+        """These, with the `given` ones instead. Raises `ValueError` for one that cannot change."""
         for name in _FIXED:
             if (saved := getattr(self, name)) != given.get(name, saved):
                 raise ValueError(

@@ -1,10 +1,13 @@
 """Turns records into token ids. An id that is not to be learned is stored as `~id`."""
 
+import bisect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
-from tpcomm.finetune.records import Messages
+from tpcomm.finetune.records import Chat
+from tpcomm.finetune.templates import Rendered, Template
 
 _CHUNK = 2**16  # characters; a tokenizer needs a hundred times its input in memory
 # Where tokenizers start a new word: before one space between words, or else at a line's start.
@@ -12,59 +15,97 @@ _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.D
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    """Encodes the records of one file.
+
+    Args:
+        tokenizer: The model's.
+        date: What a chat template takes for today.
+    """
+
+    def __init__(self, tokenizer: Any, date: datetime) -> None:
         self._tokenizer = tokenizer
-        first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._opening = [~first] if tokenizer.encode("a")[:1] == [first] else []
-        self._closing = [] if last is None else [last]
+        self._opening, self._closing = framing(tokenizer)
+        self._template = None if tokenizer.chat_template is None else Template(tokenizer, date)
+        self._has_closed = False
+
+    @property
+    def end_ids(self) -> set[int]:
+        """The tokens that the records so far teach the model to end with."""
+        ends = set() if self._template is None else self._template.end_ids
+        return ends.union(self._closing) if self._has_closed else ends
 
     def text(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """A document's ids, in parts, with one beginning and one end token."""
+        self._has_closed = True
         yield self._opening
-        for chunk in _chunks(pieces):
-            yield self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False)
-        yield self._closing
+        for number, (chunk, is_last) in enumerate(chunks(pieces)):
+            has_end = is_last and self._has_end(chunk)
+            chunk = chunk.rstrip() if has_end else chunk
+            ids = self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False)
+            yield ids if number else self._without_opening(ids)
+        yield [] if has_end else self._closing
 
-    def chat(self, messages: Messages) -> list[int]:
-        """The model learns what the template adds after each prompt for the assistant."""
-        whole, turns = self._rendered(messages), []
-        for index, message in enumerate(messages):
-            if index and message["role"] == "assistant":
-                before = self._rendered(messages[:index], add_generation_prompt=True)
-                after = self._rendered(messages[: index + 1])
-                if not (whole.startswith(after) and after.startswith(before)):
-                    raise ValueError(
-                        f"the chat template does not add message {index + 1} to those before it, "
-                        'so its tokens cannot be told apart: write the conversation as "text"'
-                    )
-                turns.append(range(len(before) + 1, len(after) + 1))
-        encoded = self._tokenizer(
-            whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        return [
-            token if any(end in turn for turn in turns) else ~token
-            for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        ]
+    def chat(self, chat: Chat, warn: Callable[[str, str], None]) -> list[int]:
+        """A conversation's ids, of which only the answers' are learned.
 
-    def _rendered(self, messages: Messages, **options: bool) -> str:
-        if self._tokenizer.chat_template is None:
-            raise ValueError('the model has no chat template for "messages": use "text"')
-        try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except ImportError:
-            raise
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template refuses it: {error}") from None
+        Args:
+            chat: The conversation.
+            warn: Takes what the template drops, and the place.
+
+        Raises:
+            ValueError: The conversation cannot be written for this model.
+        """
+        if self._template is not None:
+            return encode_spans(self._tokenizer, self._template.render(chat, warn))
+        roles = [message["role"] for message in chat.messages]
+        if roles != ["user", "assistant"] or chat.tools or "tool_calls" in chat.messages[1]:
+            raise ValueError(
+                "the model has no chat template, so it takes only one prompt and its answer: "
+                'choose a model that has one, or write the conversation as "text"'
+            )
+        self._has_closed = True
+        prompt, answer = (message["content"] for message in chat.messages)
+        has_end = self._has_end(answer)
+        text = prompt + (answer.rstrip() if has_end else answer)
+        ids = encode_spans(self._tokenizer, Rendered(text, [range(len(prompt), len(text))]))
+        return self._opening + self._without_opening(ids) + ([] if has_end else self._closing)
+
+    def _has_end(self, text: str) -> bool:
+        return bool(self._closing) and text.rstrip().endswith(self._tokenizer.eos_token)
+
+    def _without_opening(self, ids: list[int]) -> list[int]:
+        has_opening = bool(ids) and [min(ids[0], ~ids[0])] == self._opening
+        return ids[1:] if has_opening else ids
 
 
-def _chunks(pieces: Iterable[str]) -> Iterator[str]:
-    """The same text, cut where that changes no token if there is such a place."""
+def framing(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids before and after a document: a beginning token if it adds one, and the end token."""
+    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
+    opening = [~first] if tokenizer.encode("a")[:1] == [first] else []
+    return opening, [] if last is None else [last]
+
+
+def encode_spans(tokenizer: Any, rendered: Rendered) -> list[int]:
+    """A text's ids. A token is learned if its last character lies in one of the spans."""
+    encoded = tokenizer(
+        rendered.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
+    edges = [edge for span in rendered.spans for edge in (span.start, span.stop)]
+    return [
+        token if bisect.bisect_left(edges, end) % 2 else ~token
+        for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+    ]
+
+
+def chunks(pieces: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """The same text, cut where that changes no token if it can be, and which chunk is the last."""
     text = ""
     for piece in pieces:
         text, start = text + piece, 0
         while len(text) - start > _CHUNK:
             cuts = filter(None, (cut.match(text, start, start + _CHUNK) for cut in _CUTS))
             end = next((found.end() for found in cuts), start + _CHUNK)
-            yield text[start:end]
+            yield text[start:end], False
             start = end
         text = text[start:]
-    yield text
+    yield text, True

@@ -142,6 +142,17 @@ class Trainer:
         self._grid.synchronize()
         return float(total) / counted
 
+    def require_finite(self) -> None:
+        """Collective. `step` checks the weights' gradient, but not what its own update left.
+
+        Raises:
+            ValueError: A trained weight is not finite on some rank.
+        """
+        flags = [each.isfinite().all() for each in self.trained.parameters()]
+        finite = torch.stack(flags).all().to("cpu", torch.int64)
+        if not self._grid.world.all_reduce_(finite, "min"):
+            raise ValueError("training has diverged (the weights are not finite): try a lower --lr")
+
     def finish(self) -> Llama:
         """The trained model, with LoRA merged. No step can follow."""
         self.optimizer.state.clear()  # the export needs the room
