@@ -9,7 +9,6 @@ namespace tpcomm {
 namespace {
 
 using nccl::Comm;
-using nccl::Counts;
 using nccl::Stream;
 
 // Any call into NCCL or the driver can block, so all run without the GIL.
@@ -97,9 +96,9 @@ void bind_watchdog(py::class_<Comm>& type) {
   });
   type.def("calls", [](Comm& comm) { return comm.watchdog().calls(); });
   type.def("longest_wait", [](Comm& comm) -> py::object {
-    const std::optional<nccl::Call> call = comm.watchdog().longest_wait();
+    const std::optional<nccl::Pending> call = comm.watchdog().longest_wait();
     if (!call) return py::none();
-    return py::make_tuple(call->number, call->name, call->waited());
+    return py::make_tuple(call->number, call->title(), call->waited());
   });
   type.def("release", [](Comm& comm) { return comm.watchdog().release(); });
   type.def(

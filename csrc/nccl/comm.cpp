@@ -157,7 +157,7 @@ std::unique_ptr<Comm> Comm::split(const std::vector<int>& ranks, Stream stream) 
 
   watchdog_->synchronize(stream);  // NCCL splits only an idle communicator
   const auto child = std::make_shared<Handle>();
-  watchdog_->launch("split", 0, stream, true, [=, &nccl = watchdog_->library](Handle handle) {
+  watchdog_->launch("split", {}, stream, true, [=, &nccl = watchdog_->library](Handle handle) {
     return nccl.ncclCommSplit(handle, color, key, child.get(), nullptr);
   });
   if (size == 0) return nullptr;
@@ -175,7 +175,7 @@ void Comm::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream 
   require(dst.numel() == src.numel(), "cannot reduce ", src, " into ", dst);
   const Type type = reducible_type(src.dtype);
   const Op reduction = nccl_op(op, src.dtype, size_);
-  watchdog_->launch("all_reduce", bytes, stream,
+  watchdog_->launch("all_reduce", next(Kind::kAllReduce).on(src).with(op), stream,
                     first_use_.note(Signature(Route::kAllReduce, type, reduction), bytes),
                     [=, from = src.data, to = dst.data, &nccl = watchdog_->library](Handle handle) {
                       return nccl.ncclAllReduce(from, to, count, type, reduction, handle, stream);
@@ -192,7 +192,7 @@ void Comm::reduce_scatter(const Tensor& src, const Tensor& dst, const Counts& co
   const std::size_t item = size_of(src.dtype), total = src.nbytes();
   const bool even = all_equal(counts);
   watchdog_->launch(
-      "reduce_scatter", total, stream,
+      "reduce_scatter", next(Kind::kReduceScatter).on(src).with(op), stream,
       first_use_.note(Signature(even ? Route::kReduceScatter : Route::kReduce, type, reduction),
                       total),
       [=, from = src.bytes(), to = dst.data, &nccl = watchdog_->library](Handle handle) {
@@ -215,7 +215,7 @@ void Comm::all_gather(const Tensor& src, const Tensor& dst, const Counts& counts
   const std::size_t item = size_of(src.dtype), total = dst.nbytes();
   const bool even = all_equal(counts);
   watchdog_->launch(
-      "all_gather", total, stream,
+      "all_gather", next(Kind::kAllGather).on(dst), stream,
       first_use_.note(Signature(even ? Route::kAllGather : Route::kBroadcast), total),
       [=, me = rank_, from = src.data, to = dst.bytes(),
        &nccl = watchdog_->library](Handle handle) {
@@ -235,11 +235,12 @@ void Comm::broadcast(const Tensor& x, int root, Stream stream) {
   require_dense(x, "x", device());
   require_rank(root, "root");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch(
-      "broadcast", bytes, stream, first_use_.note(Signature(Route::kBroadcast), bytes),
-      [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
-        return nccl.ncclBroadcast(data, data, bytes, Type::kUInt8, root, handle, stream);
-      });
+  watchdog_->launch("broadcast", next(Kind::kBroadcast).on(x).with_rank(root), stream,
+                    first_use_.note(Signature(Route::kBroadcast), bytes),
+                    [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
+                      return nccl.ncclBroadcast(data, data, bytes, Type::kUInt8, root, handle,
+                                                stream);
+                    });
 }
 
 void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_counts,
@@ -256,7 +257,7 @@ void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_c
   }
   const std::size_t item = size_of(src.dtype);
   watchdog_->launch(
-      "all_to_all", src.nbytes(), stream, connects,
+      "all_to_all", next(Kind::kAllToAll).on(src), stream, connects,
       [=, from = src.bytes(), to = dst.bytes(), &nccl = watchdog_->library](Handle handle) {
         const auto send = [&](int peer, std::size_t offset, std::size_t bytes) {
           return nccl.ncclSend(from + offset, bytes, Type::kUInt8, peer, handle, stream);
@@ -276,7 +277,8 @@ void Comm::send(const Tensor& x, int peer, Stream stream) {
   require_rank(peer, "peer");
   require(peer != rank_, "rank ", rank_, " cannot send to itself");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch("send", bytes, stream, bytes && first_use_.note(Signature(Route::kSend, peer)),
+  watchdog_->launch("send", Call(Kind::kSend).on(x), stream,
+                    bytes && first_use_.note(Signature(Route::kSend, peer)),
                     [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
                       if (bytes == 0) return Result::kSuccess;
                       return nccl.ncclSend(data, bytes, Type::kUInt8, peer, handle, stream);
@@ -288,7 +290,8 @@ void Comm::recv(const Tensor& x, int peer, Stream stream) {
   require_rank(peer, "peer");
   require(peer != rank_, "rank ", rank_, " cannot receive from itself");
   const std::size_t bytes = x.nbytes();
-  watchdog_->launch("recv", bytes, stream, bytes && first_use_.note(Signature(Route::kRecv, peer)),
+  watchdog_->launch("recv", Call(Kind::kRecv).on(x), stream,
+                    bytes && first_use_.note(Signature(Route::kRecv, peer)),
                     [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
                       if (bytes == 0) return Result::kSuccess;
                       return nccl.ncclRecv(data, bytes, Type::kUInt8, peer, handle, stream);
@@ -324,7 +327,7 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
     total += std::max(src.nbytes(), dst.nbytes());
     steps.push_back(step);
   }
-  watchdog_->launch(name, total, stream, first_use_.note(signature, total),
+  watchdog_->launch(name, {}, stream, first_use_.note(signature, total),
                     [=, &nccl = watchdog_->library](Handle handle) {
                       return grouped(nccl, [&] {
                         for (const Step& step : steps) {
@@ -335,6 +338,9 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
                       });
                     });
 }
+
+// Errors count collectives from 1, and so leave out init, which is the watchdog's first call.
+Call Comm::next(Kind kind) const { return Call(kind).numbered(watchdog_->calls()); }
 
 void Comm::require_rank(int rank, const char* argument) const {
   require(0 <= rank && rank < size_, argument, " is ", rank, ", but there are ", size_, " ranks");

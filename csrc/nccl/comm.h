@@ -11,8 +11,6 @@
 
 namespace tpcomm::nccl {
 
-using Counts = std::vector<std::int64_t>;  // elements for each rank
-
 class Comm {
  public:
   struct Options {
@@ -40,6 +38,7 @@ class Comm {
   // Collective. `ranks` is this rank's new group, in order, or empty for none.
   std::unique_ptr<Comm> split(const std::vector<int>& ranks, Stream stream);
 
+  // `counts` are the elements for each rank.
   // Bool reduces as or and and. NCCL cannot reduce 16-bit integers; any dtype can be moved.
   void all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream stream);
   void reduce_scatter(const Tensor& src, const Tensor& dst, const Counts& counts, ReduceOp op,
@@ -63,6 +62,7 @@ class Comm {
   Comm(const Library& library, const Device& device, int rank, int size, const Options& options,
        Watchdog::Create create);
 
+  Call next(Kind kind) const;
   void require_rank(int rank, const char* argument) const;
   void require_pair(const Tensor& src, const Tensor& dst) const;
   void require_counts(const Counts& counts, const Tensor& whole) const;

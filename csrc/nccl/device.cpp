@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/errors.h"
 #include "core/tensor.h"
 
 namespace tpcomm::nccl {
@@ -47,7 +48,9 @@ Stream Device::new_stream() const {
   return stream;
 }
 
-void InFlight::add(const Call& call, Stream stream) {
+std::string Pending::title() const { return details ? concat(*details) : name; }
+
+void InFlight::add(const Pending& call, Stream stream) {
   const Event event = take_event();
   driver_.check(driver_.cuEventRecord(event, stream), "recording an event");
   const std::lock_guard lock(mutex_);
@@ -65,12 +68,12 @@ Event InFlight::take_event() {
   return event;
 }
 
-std::optional<Call> InFlight::oldest() const {
+std::optional<Pending> InFlight::oldest() const {
   const std::lock_guard lock(mutex_);
-  std::optional<Call> found;
+  std::optional<Pending> found;
   for (const auto& [stream, entries] : queues_) {
     if (entries.empty()) continue;
-    const Call& head = entries.front().call;
+    const Pending& head = entries.front().call;
     if (!found || head.since < found->since) found = head;
   }
   return found;

@@ -6,8 +6,10 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "core/call.h"
 #include "core/deadline.h"
 #include "nccl/api.h"
 
@@ -48,12 +50,14 @@ class Device {
   Context context_ = nullptr;  // the primary one, which torch uses too
 };
 
-struct Call {
+// A call that has a deadline.
+struct Pending {
   std::uint64_t number = 0;  // counts a communicator's calls, alike on all its ranks
   const char* name = "";
-  std::size_t bytes = 0;
+  std::optional<Call> details = std::nullopt;
   Clock::time_point since = RunningClock::now();  // when it began to wait
 
+  std::string title() const;  // as errors show it
   double waited() const {
     return std::chrono::duration<double>(RunningClock::now() - since).count();
   }
@@ -66,10 +70,10 @@ class InFlight {
   explicit InFlight(const Driver& driver) : driver_(driver) {}
 
   // `call` has finished once all that is now on `stream` has.
-  void add(const Call& call, Stream stream);
+  void add(const Pending& call, Stream stream);
 
   // The unfinished call that has waited longest. Its wait starts when it heads its stream.
-  std::optional<Call> oldest() const;
+  std::optional<Pending> oldest() const;
 
   void retire_finished();
 
@@ -77,7 +81,7 @@ class InFlight {
 
  private:
   struct Entry {
-    Call call;
+    Pending call;
     Event event;
   };
 

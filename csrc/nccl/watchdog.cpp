@@ -61,7 +61,7 @@ std::exception_ptr comm_error(const char* message) {
 // Marks a caller's stay, so that closing can end it. With a call, that call gets a deadline too.
 class Watchdog::HostWait {
  public:
-  explicit HostWait(Watchdog& owner, const Call* call = nullptr) : owner_(owner), call_(call) {
+  explicit HostWait(Watchdog& owner, const Pending* call = nullptr) : owner_(owner), call_(call) {
     const std::lock_guard lock(owner.mutex_);
     if (owner.failure_) std::rethrow_exception(owner.failure_);
     if (owner.closing_) throw CommError("the communicator is closed");
@@ -77,7 +77,7 @@ class Watchdog::HostWait {
 
  private:
   Watchdog& owner_;
-  const Call* call_;
+  const Pending* call_;
 };
 
 Watchdog::Watchdog(const Library& library, const Device& device, double timeout,
@@ -93,7 +93,7 @@ void Watchdog::start(Create create) {
 }
 
 void Watchdog::wait_until_started() {
-  const Call call{1, "init"};
+  const Pending call{1, "init"};
   const HostWait here(*this, &call);
   wait_for([&] { return started_ || released_; });
 }
@@ -186,9 +186,9 @@ void Watchdog::run_poller() {
   wake_.notify_all();
 }
 
-void Watchdog::launch(const char* name, std::size_t bytes, Stream stream, bool may_block,
-                      const Launch& launch) {
-  const Call call{calls_ + 1, name, bytes};
+void Watchdog::launch(const char* name, const std::optional<Call>& details, Stream stream,
+                      bool may_block, const Launch& launch) {
+  const Pending call{calls_ + 1, name, details};
   const HostWait here(*this, &call);
   const Device::Scope scope(device);
   const bool captured = device.capturing(stream);
@@ -208,7 +208,7 @@ void Watchdog::launch(const char* name, std::size_t bytes, Stream stream, bool m
   wait_for([&] { return *issued && finished(); });
 }
 
-void Watchdog::issue(const Call& call, Stream stream, bool captured, const Launch& launch) {
+void Watchdog::issue(const Pending& call, Stream stream, bool captured, const Launch& launch) {
   try {
     const Device::Scope scope(device);
     const std::lock_guard lock(inside_nccl_);
@@ -224,7 +224,7 @@ void Watchdog::synchronize(Stream stream) {
   const HostWait here(*this);
   const Device::Scope scope(device);
   {
-    const Call call{calls_, "synchronize"};
+    const Pending call{calls_, "synchronize"};
     const HostWait in_driver(*this, &call);  // a stuck replay can block even these two calls
     require(!device.capturing(stream), "cannot wait for a stream during a CUDA graph's capture");
     in_flight_.add(call, stream);
@@ -265,36 +265,35 @@ void Watchdog::wait_for(const std::function<bool()>& done) {
 }
 
 void Watchdog::enforce_deadline() {
-  const std::optional<Call> call = longest_wait();
+  const std::optional<Pending> call = longest_wait();
   if (call && call->waited() >= timeout) time_out(*call);
 }
 
-void Watchdog::time_out(const Call& call) {
-  const std::string size = call.bytes ? concat(" of ", call.bytes, " bytes") : "";
-  const CommTimeoutError error(concat(call.name, size, " timed out after ", timeout, " s"));
+void Watchdog::time_out(const Pending& call) {
+  const CommTimeoutError error(concat(call.title(), " timed out after ", timeout, " s"));
   fail(std::make_exception_ptr(error), call);
 }
 
 // A close needs no more of the other ranks than the last call does, so it has that call's number.
-Call Watchdog::closing_call() const { return {calls_, "close"}; }
+Pending Watchdog::closing_call() const { return {calls_, "close"}; }
 
-std::optional<Call> Watchdog::longest_wait() const {
+std::optional<Pending> Watchdog::longest_wait() const {
   const std::lock_guard lock(mutex_);
   return failure_ ? at_failure_ : longest_wait_locked();
 }
 
-std::optional<Call> Watchdog::longest_wait_locked() const {
-  const std::optional<Call> on_device = in_flight_.oldest();
+std::optional<Pending> Watchdog::longest_wait_locked() const {
+  const std::optional<Pending> on_device = in_flight_.oldest();
   if (on_host_ && on_device) return on_host_->since < on_device->since ? on_host_ : on_device;
   return on_host_ ? on_host_ : on_device;
 }
 
-void Watchdog::fail(std::exception_ptr failure, std::optional<Call> cause) {
+void Watchdog::fail(std::exception_ptr failure, std::optional<Pending> cause) {
   const std::lock_guard lock(mutex_);
   fail_locked(failure, cause);
 }
 
-void Watchdog::fail_locked(std::exception_ptr failure, std::optional<Call> cause) {
+void Watchdog::fail_locked(std::exception_ptr failure, std::optional<Pending> cause) {
   if (failure_) return;
   failure_ = failure;
   at_failure_ = cause ? cause : longest_wait_locked();

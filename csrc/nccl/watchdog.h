@@ -52,19 +52,19 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   // Runs `launch`, which puts work on `stream`, and gives that work a deadline. If `may_block`,
   // it runs on a thread that can be abandoned, so it must own what it captures.
-  void launch(const char* name, std::size_t bytes, Stream stream, bool may_block,
+  void launch(const char* name, const std::optional<Call>& details, Stream stream, bool may_block,
               const Launch& launch);
 
   // Waits until the calls in flight have finished, and all that is on `stream`.
   void synchronize(Stream stream);
 
   // The first failure stays, aborts the handle, and is thrown by every later call.
-  void fail(std::exception_ptr failure, std::optional<Call> cause = std::nullopt);
+  void fail(std::exception_ptr failure, std::optional<Pending> cause = std::nullopt);
   void check() const;
   bool failed() const { return failed_; }
 
   std::uint64_t calls() const { return calls_; }
-  std::optional<Call> longest_wait() const;  // after a failure, as it was then
+  std::optional<Pending> longest_wait() const;  // after a failure, as it was then
 
   // Starts to close, and says whether that cut short a call on another thread.
   bool release();
@@ -89,14 +89,14 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void abort();
 
   void run_poller();
-  void issue(const Call& call, Stream stream, bool captured, const Launch& launch);
+  void issue(const Pending& call, Stream stream, bool captured, const Launch& launch);
   bool poll_is_idle();
   void wait_for(const std::function<bool()>& done);
   void enforce_deadline();
-  void time_out(const Call& call);
-  Call closing_call() const;
-  std::optional<Call> longest_wait_locked() const;
-  void fail_locked(std::exception_ptr failure, std::optional<Call> cause = std::nullopt);
+  void time_out(const Pending& call);
+  Pending closing_call() const;
+  std::optional<Pending> longest_wait_locked() const;
+  void fail_locked(std::exception_ptr failure, std::optional<Pending> cause = std::nullopt);
 
   const InterruptCheck interrupt_;
   InFlight in_flight_;
@@ -114,7 +114,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   mutable std::mutex mutex_;  // guards the rest; never held across a call to NCCL or the driver
   std::condition_variable wake_;
   std::exception_ptr failure_;
-  std::optional<Call> on_host_, at_failure_;
+  std::optional<Pending> on_host_, at_failure_;
   int callers_ = 0;
 };
 

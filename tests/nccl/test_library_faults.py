@@ -82,7 +82,7 @@ def test_a_failed_start_is_explained_on_every_rank(function):
 def test_a_call_that_never_leaves_nccl_is_abandoned_at_the_deadline(function):
     def body(side, start):
         inject(function, HANG)
-        call = {"ncclCommInitRankConfig": "init", "ncclCommSplit": "split"}.get(function, "bytes")
+        call = {"ncclCommInitRankConfig": "init", "ncclCommSplit": "split"}.get(function, r"sum\)")
         with (
             pytest.raises(CommTimeoutError, match=f"{call} timed out"),
             start(timeout=SHORT_TIMEOUT["cpu"] / 2) as comm,

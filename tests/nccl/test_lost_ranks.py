@@ -74,8 +74,10 @@ def test_a_stalled_rank_is_named_at_the_deadline(device, connected, queued):
             reduce_once(comm)
         side.barrier()
         if comm.rank != 1:
-            spent = time.process_time()
-            with pytest.raises(CommTimeoutError, match=r"all_reduce of 16 bytes.*: rank 1 [^,]*$"):
+            spent, call = time.process_time(), r"all_reduce\(float32\[4\], sum\)"
+            with pytest.raises(
+                CommTimeoutError, match=rf"#{1 + connected} {call}.*: rank 1 [^,]*$"
+            ):
                 reduce_once(comm)
             assert device == "cuda" or time.process_time() - spent < 0.5, "the wait was not idle"
         side.barrier()
@@ -196,7 +198,7 @@ def test_a_receive_from_a_killed_rank_names_it(linked):
         side.barrier()
         if comm.rank == 1:
             die()
-        with pytest.raises(PeerLostError, match=r"recv: rank 1 \(.*died"):
+        with pytest.raises(PeerLostError, match=r"recv.*: rank 1 \(.*died"):
             comm.recv_(x, 1)
 
     values(run_job(2, body, queued=False)[:1])

@@ -1,4 +1,5 @@
 // The wrapper's sources as one unit, which compiles in half the time.
+#include "core/call.cpp"
 #include "core/dtype.cpp"
 #include "core/tensor.cpp"
 #include "nccl/api.cpp"
