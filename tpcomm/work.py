@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tpcomm.errors import CommError
+from tpcomm.transports.streams import using_stream
 
 T = TypeVar("T")
 
@@ -231,13 +231,6 @@ def _run(task: _Task) -> None:
             task.future.set_exception(error)
         else:
             task.future.set_result(result)
-
-
-@contextmanager
-def using_stream(stream: "torch.cuda.Stream") -> Iterator[None]:
-    """`torch.cuda.stream`, which by itself would make a new thread a context on GPU 0."""
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        yield
 
 
 def _is_capturing(stream: "torch.cuda.Stream") -> bool:

@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -92,7 +93,7 @@ def traced(name, dropped_wait=None):
         "linear_reduce_scatter": (whole, weight, bias, ROWS),
     }[name]
     trace.note("the caller makes the operands", [], [arguments[0], weight, bias, whole])
-    with trace:
+    with trace, mock.patch.object(nccl_overlap, "using_stream", trace.stream):
         getattr(overlap, name)(*arguments)
     used = [x for each in trace.operations for x in each.reads + each.writes]
     trace.note("the allocator reuses everything", [], used)

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcomm.errors import CommTimeoutError
-from tpcomm.work import Work, using_stream
+from tpcomm.transports.streams import using_stream
+from tpcomm.work import Work
 
 
 class Finished(dist.Work):

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import os
 import sys
+import weakref
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,9 @@ from tpcomm.errors import CommError, MismatchError
 
 VARIABLE = "TPCOMM_NCCL_LIBRARY"
 _SONAME = "libnccl.so.2"
+
+# By device. A stream is reused, never destroyed: torch's allocator may yet record events on it.
+_spare_streams: dict[torch.device, list[int]] = defaultdict(list)
 
 
 def find() -> str:
@@ -72,9 +77,20 @@ class Nccl(NamedTuple):
         return Comm(self.library, self.driver, bytes.fromhex(unique_id), rank, size, *options)
 
     def new_stream(self) -> Any:
-        """A stream whose kernels get the GPU ahead of compute. The CPU's streams do nothing."""
-        on_gpu = self.device.type == "cuda"
-        return torch.cuda.Stream(self.device, priority=-1) if on_gpu else torch.cpu.Stream()
+        """A stream that no one else has, whose kernels get the GPU ahead of compute.
+
+        torch hands out its 32 streams in turn, so one of those could put a send behind the waiting
+        receive that only this send can end. The CPU's streams do nothing.
+        """
+        if self.device.type != "cuda":
+            return torch.cpu.Stream()
+        try:
+            handle = _spare_streams[self.device].pop()
+        except IndexError:
+            handle = self.driver.new_stream(self.device.index)
+        stream = torch.cuda.ExternalStream(handle, self.device)
+        weakref.finalize(stream, _spare_streams[self.device].append, handle)
+        return stream
 
     def facts(self) -> dict[str, Any]:
         """This rank's entry for `check_compatible`."""

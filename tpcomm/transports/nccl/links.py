@@ -21,6 +21,7 @@ from tpcomm.bootstrap.group import Group, add_record, read_records
 from tpcomm.errors import CommError, CommTimeoutError, PeerLostError
 from tpcomm.transports.nccl.library import Nccl
 from tpcomm.transports.nccl.monitor import Monitor
+from tpcomm.transports.streams import using_stream
 
 # A message's kernel holds its SMs until the other end comes, and the send that would end the wait
 # cannot start without SMs. With this many, 7 sends and 7 receives hold 56 of an A100's 108.
@@ -71,8 +72,7 @@ class Links:
                     ) from None
                 if agreed is not None:
                     # Not the caller's stream, where earlier work may be waiting for a third rank.
-                    streams = torch.get_device_module(self._nccl.device)
-                    with streams.stream(self._nccl.new_stream()):
+                    with using_stream(self._nccl.new_stream()):
                         self._connect(*agreed)
                 if wanted <= self._links.keys():
                     return

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tpcomm.kernels import Weight
 from tpcomm.transports.base import Transport
+from tpcomm.transports.streams import using_stream
 
 # Smaller chunks would be bound by latency and leave the GPU's tiles unfilled. These are estimates.
 MIN_CHUNK_BYTES = 1 << 20
@@ -123,7 +124,7 @@ class Overlap:
     def _after(self, first: Any) -> Any:
         """A context for work on the second stream that follows all that is now on `first`."""
         self._second.wait_stream(first)
-        return self._streams.stream(self._second)
+        return using_stream(self._second)
 
 
 def _most_chunks(rows: int, row_bytes: int) -> int:

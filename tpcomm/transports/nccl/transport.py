@@ -33,7 +33,7 @@ class NcclTransport(Transport):
         super().__init__(group)
         self.device = device
         self.shortcuts = GpuShortcuts(self, device)
-        nccl = Nccl.on(device)
+        nccl = self._nccl = Nccl.on(device)
         self._overlap = Overlap(self, device, nccl.new_stream())
         if native is None:
             check_compatible(group, group.exchange("NCCL check", nccl.facts()))
@@ -127,6 +127,9 @@ class NcclTransport(Transport):
 
     def abort(self) -> None:
         self.fail(CommError("the communicator was closed while a call was waiting"))
+
+    def new_stream(self, device: torch.device) -> "torch.cuda.Stream":
+        return self._nccl.new_stream()
 
     def split(self, group: Group | None, ranks: Sequence[int]) -> "NcclTransport | None":
         native = self._call(self._comm.split, list(ranks) if group else [])
