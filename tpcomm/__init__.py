@@ -11,7 +11,13 @@ from tpcomm.build import build_info
 from tpcomm.checkpoint import load, save
 from tpcomm.communicator import Communicator
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-from tpcomm.nn import clip_grad_norm_, full_state_dict, parallelize
+from tpcomm.nn import (
+    GradScaler,
+    clip_grad_norm_,
+    full_state_dict,
+    load_full_state_dict,
+    parallelize,
+)
 from tpcomm.ops import (
     all_gather,
     all_gather_linear,
@@ -35,6 +41,7 @@ __all__ = [
     "CommError",
     "CommTimeoutError",
     "Communicator",
+    "GradScaler",
     "MismatchError",
     "PeerLostError",
     "Work",
@@ -51,6 +58,7 @@ __all__ = [
     "linear_all_reduce",
     "linear_reduce_scatter",
     "load",
+    "load_full_state_dict",
     "nn",
     "parallelize",
     "reduce_scatter",

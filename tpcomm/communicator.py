@@ -35,6 +35,7 @@ class Communicator:
         device: Where its tensors live. A GPU communicator also takes CPU tensors.
         backend: The name of the transport that was chosen for `device`.
         timeout: The seconds that any one wait may take.
+        check: Whether it was opened with `check=True` or TPCOMM_CHECK=1.
 
     Raises:
         TypeError, ValueError: From any method, for a bad argument. Later calls still work.
@@ -42,12 +43,15 @@ class Communicator:
             call raises it too.
     """
 
-    def __init__(self, device: torch.device, transport: Transport, cpu: Transport) -> None:
+    def __init__(
+        self, device: torch.device, transport: Transport, cpu: Transport, check: bool = False
+    ) -> None:
         """`transport` carries tensors on `device`; `cpu`, which may be the same, CPU tensors."""
         self.group = group = transport.group  # the members, and the control channel between them
         self.rank: int = group.rank
         self.size: int = group.size
         self.device = device
+        self.check = check
         self.backend: str = transport.name
         self.timeout: float = group.timeout
         self.hosts = tuple(member.host for member in group.members)
@@ -362,7 +366,9 @@ class Communicator:
             cpu = transport if usual_cpu is self._transport else usual_cpu.split(group, ranks)
             unfinished.pop_all()
         return (
-            None if transport is None or cpu is None else Communicator(self.device, transport, cpu)
+            None
+            if transport is None or cpu is None
+            else Communicator(self.device, transport, cpu, self.check)
         )
 
     def timed(self) -> AbstractContextManager[Stopwatch]:

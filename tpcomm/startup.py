@@ -178,6 +178,7 @@ def open_job(
         "device type": device.type,
         "check setting": check,
         "pin setting": pin,
+        "guard setting": switched_on("TPCOMM_GUARD", default=True),
         "use of MPI": job.in_mpi_order,
     }
     group = handshake(job.rendezvous, Claim(job.rank, job.size, job.job_id, terms), float(timeout))
@@ -192,7 +193,7 @@ def open_job(
             torch.cuda.set_device(device)
         between = "mpi" if job.in_mpi_order else "gloo"
         transports = open_transports(group, BACKENDS[backend], device, check=check, between=between)
-        comm = Communicator(device, *transports)
+        comm = Communicator(device, *transports, check)
         group.exchange("start-up", None)  # from here on, no rank needs rank 0's store
     except BaseException as error:
         group.report_failure(error)

@@ -86,6 +86,10 @@ without_autocast: Callable[[], contextlib.AbstractContextManager] = _find(
 )
 
 
+# The one method in which torch's scaler looks for overflows.
+scaler_reports_overflow = _find("torch.amp:GradScaler._unscale_grads_", None) is not None
+
+
 # Operators
 
 # Inside it autograd does not take a reshaped result for a view, which nobody could then write to.
@@ -179,6 +183,16 @@ def _refuse_groups(name: str) -> Any:
 group_named: Callable[[str], Any] = _find(
     "torch.distributed.distributed_c10d:_resolve_process_group", _refuse_groups
 )
+
+
+def _refuse_dtensors(x: Any) -> Any:
+    raise NotImplementedError(f"with torch {torch.__version__}, tpcomm cannot work with FSDP2")
+
+
+def dtensor_offsets(x: Any) -> Sequence[int]:
+    """Where the local part of a DTensor begins. Looked up late: DTensor is slow to import."""
+    chunks = getattr(type(x), "__create_chunk_list__", _refuse_dtensors)
+    return chunks(x)[0].offsets
 
 
 def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tpcomm.finetune import GradientBuckets
 
@@ -55,6 +56,28 @@ def test_a_bucket_is_summed_while_backward_runs(ranks):
         return seen
 
     assert ranks.run(2, body) == [[3.0]] * 2
+
+
+def test_a_layer_used_twice_under_reentrant_checkpointing_is_right_or_refused(ranks):
+    def twice(layer, rank):
+        x = torch.full((2, 5), 1.0 + rank, dtype=torch.float64, requires_grad=True)
+        for _ in range(2):
+            x = checkpoint(layer, x, use_reentrant=True)
+        return x.square().sum()
+
+    def body(comm):
+        layer, plain = network()[3], network()[3]
+        (twice(plain, 0) + twice(plain, 1)).backward()
+        buckets = GradientBuckets(layer.parameters())
+        twice(layer, comm.rank).backward()
+        buckets.wait()
+        torch.testing.assert_close(layer.weight.grad, plain.weight.grad)
+        buckets.zero()
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            buckets.backward(twice(layer, comm.rank))
+        buckets.wait()
+
+    ranks.run(2, body)
 
 
 def test_misuse_is_refused(ranks):

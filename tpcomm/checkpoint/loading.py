@@ -16,6 +16,7 @@ from tpcomm.checkpoint.shards import ShardReader
 from tpcomm.checkpoint.state import ModelState, communicator_of, require_divisible
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout
+from tpcomm.nn.shards import cut_like, is_dtensor
 from tpcomm.resolve import CommLike
 
 
@@ -74,7 +75,10 @@ class _Load:
         if optimizer is not None:
             optimizer.load_state_dict(self._optimizer)
         for target, (key, layout) in self._in_place.items():
-            self._shards.read_into(target, key, layout, self._comm.rank)
+            if is_dtensor(target):
+                target.copy_(cut_like(target, self._shards.read(key, layout, self._comm.rank)))
+            else:
+                self._shards.read_into(target, key, layout, self._comm.rank)
         if self._others:
             self._state.module.load_state_dict(self._others, strict=False)
 
@@ -103,17 +107,18 @@ class _Load:
             self._require_names(f"the optimizer's group {index}", names, group["parameters"])
             options.append({**values.decode(group["options"], self._whole), "params": names})
             for name in filter(saved["state"].__contains__, names):
-                layout = self._state.parameter_layouts[name]
-                states[name] = values.decode(saved["state"][name], partial(self._shard, layout))
+                states[name] = values.decode(saved["state"][name], partial(self._shard, name))
         return {"param_groups": options, "state": states}
 
     def _whole(self, kind: str, key: str) -> Tensor:
         return self._shards.read(key)
 
-    def _shard(self, parameter: Layout, kind: str, key: str) -> Tensor:
+    def _shard(self, name: str, kind: str, key: str) -> Tensor:
+        parameter = self._state.parameter_layouts[name]
         if kind == "elementwise":
             self._require_shape(key, key, parameter)
-            return self._shards.read(key, parameter, self._comm.rank)
+            shard = self._shards.read(key, parameter, self._comm.rank)
+            return cut_like(self._state.module.get_parameter(name), shard)
         value = self._shards.read(key)
         require_divisible(key, value, parameter)
         return value

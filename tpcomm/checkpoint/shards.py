@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tpcomm.checkpoint import manifest
 from tpcomm.nn.layout import Layout
+from tpcomm.nn.shards import is_dtensor, joined
 from tpcomm.nn.split import Piece
 from tpcomm.ops.shapes import resized
 
@@ -43,6 +44,8 @@ class ShardWriter:
     def add(self, key: str, local: Tensor, layout: Layout | None = None) -> str:
         """Without a layout the tensor is replicated. Gives the key that it is stored under."""
         layout = layout or Layout(local.shape)
+        if is_dtensor(local):  # on the CPU, since FSDP2 is there to keep the whole off the GPU
+            local = joined(local).cpu()
         if type(local.detach()) is not Tensor or local.layout != torch.strided:
             raise TypeError(f"cannot save {key}: it is not a plain, dense tensor")
         if local.shape != layout.local_shape(self._rank):

@@ -49,10 +49,16 @@ class GradientBuckets:
         """The step's last backward. Each bucket's sum starts once its gradients are complete."""
         if self._started:
             raise RuntimeError("the gradients are being summed: call wait() before backward()")
-        missing = [len(group) for group in self._groups]
+        missing = [set(group) for group in self._groups]
 
-        def arrived(index: int, _: Tensor) -> None:
-            missing[index] -= 1
+        def arrived(index: int, parameter: Tensor) -> None:
+            if index < len(self._started):
+                raise RuntimeError(
+                    "a gradient has grown after its sum began, as it does for a layer that is used "
+                    "twice under reentrant checkpointing: pass use_reentrant=False, or call "
+                    "loss.backward() and then wait()"
+                )
+            missing[index].discard(parameter)
             # In order only, so that all ranks make the same calls whatever their graphs are.
             while len(self._started) < len(missing) and not missing[len(self._started)]:
                 self._start_next()

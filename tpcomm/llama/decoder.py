@@ -14,6 +14,7 @@ from tpcomm.llama import memory
 from tpcomm.llama.model import Cache, Network
 from tpcomm.llama.replay import Graph, Replayer
 from tpcomm.llama.sampling import best_candidates
+from tpcomm.nn import unguarded
 from tpcomm.sharding import split_sizes
 
 _PREFILL_TOKENS = 1024  # short prompts are padded and run together, up to this many positions
@@ -59,6 +60,7 @@ class Decoder:
         self._finish = partial(_finish, cache.positions, network.comm, sizes)
         self._step = Replayer(network, network.comm, tokens, forward, self._finish, graph)
 
+    @unguarded()
     def prefill(self, prompts: Sequence[list[int]]) -> Tensor:
         """Start each sequence with its prompt. They may differ in length."""
         network, lengths = self._network, [len(prompt) for prompt in prompts]
@@ -75,6 +77,7 @@ class Decoder:
             logits.append(network(ids, gather=False, cache=cache))
         return self._finish(torch.cat(logits))
 
+    @unguarded()  # ranks may differ in whether a step is replayed or passes through the layers
     def step(self, tokens: list[int]) -> Tensor:
         """Add one token to each sequence."""
         self._memory.tokens.copy_(torch.tensor(tokens, device="cpu").unsqueeze(1))

@@ -12,6 +12,7 @@ from tpcomm.llama import decoder, generation, loading
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.model import Network
 from tpcomm.llama.sampling import Sampler
+from tpcomm.nn import guard
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import split_sizes
 
@@ -76,6 +77,7 @@ class Llama(Network):
         """
         model = cls(config, resolve(comm))
         loading.draw_weights(model, dtype, seed)
+        guard.protect(model, model.comm, configs=config, seeds=seed)
         return model.eval()
 
     def generate(
@@ -125,6 +127,7 @@ class Llama(Network):
         }
         # Different prompts of one length would otherwise give nonsense, and no error.
         require_same(self.comm, arguments, "give `generate` the same arguments on every rank")
+        guard.compare_model(self)
         texts = generation.continue_prompts(
             self, prompts, max_new_tokens, sampler, stop_ids, on_tokens
         )

@@ -7,12 +7,15 @@ from tpcomm.nn.gradients import sum_gradients
 from tpcomm.nn.layout import Layout, layouts
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tpcomm.nn.plan import Style
+from tpcomm.nn.scaler import GradScaler
 from tpcomm.nn.split import HeadSplit, Split
-from tpcomm.nn.state_dict import full_state_dict
+from tpcomm.nn.state_dict import full_state_dict, load_full_state_dict
+from tpcomm.nn.switch import unguarded
 from tpcomm.nn.vocab import VocabParallelEmbedding, vocab_parallel_cross_entropy
 
 __all__ = [
     "ColumnParallelLinear",
+    "GradScaler",
     "HeadSplit",
     "Layout",
     "RowParallelLinear",
@@ -23,7 +26,9 @@ __all__ = [
     "full_state_dict",
     "keep_collectives",
     "layouts",
+    "load_full_state_dict",
     "parallelize",
     "sum_gradients",
+    "unguarded",
     "vocab_parallel_cross_entropy",
 ]

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 from torch import nn
 
 from tpcomm.communicator import Communicator
+from tpcomm.nn import guard
 from tpcomm.nn.layout import model_comm
 from tpcomm.nn.plan import Plan, Sharding
 from tpcomm.nn.replication import share_rng, share_state
@@ -36,6 +37,7 @@ def parallelize(model: Model, plan: Plan | None = None, *, comm: CommLike = None
     comm = model_comm(model, comm)
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"a plan maps name patterns to styles; it is not a {type(plan).__name__}")
+    guard.require_same_model(model, comm)
     planner = None
     if plan is None:
         planner = planners[0](model, comm)
@@ -47,4 +49,6 @@ def parallelize(model: Model, plan: Plan | None = None, *, comm: CommLike = None
     sharding.apply()
     if planner is not None:
         planner.adapt()
+    guard.require_same_model(model, comm)
+    guard.protect(model, comm)
     return model

@@ -4,7 +4,7 @@ The sum is a node of the graph, so it sees one backward's gradient before that i
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
+from tpcomm.nn.shards import is_dtensor
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import needs_grad
 from tpcomm.ops.shapes import resized
@@ -56,29 +57,61 @@ class _SumShared(torch.autograd.Function):
 def sum_gradients(module: nn.Module, *, comm: CommLike = None) -> nn.Module:
     """Sum over the ranks the gradients of a replicated module that acts on sharded activations.
 
-    That is a per-head norm, or a norm between sequence-parallel layers. In place; returns `module`.
+    Args:
+        module: Such as a per-head norm, or a norm between sequence-parallel layers. Parallel layers
+            inside it are left alone.
+        comm: By default, the default communicator.
+
+    Returns:
+        `module`, changed in place.
     """
-    comm = resolve(comm)
+    comm, added = resolve(comm), set()
     for holder in module.modules():
-        own = dict(holder.named_parameters(recurse=False))
-        if own and not recorded_layouts(holder):
-            for name, parameter in own.items():
+        if not recorded_layouts(holder):
+            for name, parameter in holder.named_parameters(recurse=False):
                 record_layout(holder, name, Layout(parameter.shape, sum_grad=True), comm)
-            holder.forward = functools.partial(_synced_forward, holder, holder.forward, comm)
+                added.add(holder)
+    # A parent may read a child's weight without calling it, as nn.MultiheadAttention does.
+    for parent in module.modules():
+        if holders := [holder for holder in parent.modules() if holder in added]:
+            _wrap_forward(parent, holders, comm)
     return module
 
 
+def sum_own_gradients(holder: nn.Module, names: Iterable[str], comm: Communicator) -> None:
+    """`sum_gradients` for those of a module's own parameters that `names` lists."""
+    for name in names:
+        record_layout(holder, name, Layout(getattr(holder, name).shape, sum_grad=True), comm)
+    _wrap_forward(holder, [holder], comm)
+
+
+def _wrap_forward(module: nn.Module, holders: list[nn.Module], comm: Communicator) -> None:
+    for holder in holders:
+        vars(holder).setdefault("_tpcomm_synced", {})
+    module.forward = functools.partial(_synced_forward, holders, module.forward, comm)
+
+
 def _synced_forward(
-    module: nn.Module, forward: Callable, comm: Communicator, /, *args: Any, **kwargs: Any
+    holders: list[Any], forward: Callable, comm: Communicator, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `forward` with the parameters of `holders` replaced by their `synced` views."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    slots: dict[str, Any] = module._parameters
-    originals = {name: slots[name] for name in recorded_layouts(module)}
+    replaced = []
     try:
-        for name, parameter in originals.items():
-            slots[name] = all_reduce_grad(parameter, comm=comm)
+        for holder in holders:
+            slots, views = holder._parameters, holder._tpcomm_synced
+            for name, layout in recorded_layouts(holder).items():
+                parameter = slots[name]
+                # A parent's forward may have replaced it already. FSDP2 may not yet have joined it.
+                if (
+                    layout.sum_grad
+                    and parameter is not views.get(name)
+                    and not is_dtensor(parameter)
+                ):
+                    slots[name] = views[name] = all_reduce_grad(parameter, comm=comm)
+                    replaced.append((slots, views, name, parameter))
         return forward(*args, **kwargs)
     finally:
-        for name, parameter in originals.items():
-            slots[name] = parameter
+        for slots, views, name, parameter in replaced:
+            slots[name], views[name] = parameter, None

@@ -105,6 +105,9 @@ class ColumnParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor, *, sizes: Sizes = None) -> Tensor:
         """`sizes` are the ranks' sequence lengths. Without them the ranks exchange theirs."""
         comm = self.comm
+        if self._watch is not None:
+            sends = self.sequence_parallel or self.gather_output
+            self._watch(sends, None if self.sequence_parallel else x)
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if self.split.shared:
@@ -162,6 +165,9 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor, residual: Tensor | None = None, *, sizes: Sizes = None) -> Tensor:
         """`residual` is added to the output. `sizes` are the ranks' sequence lengths."""
         comm = self.comm
+        if self._watch is not None and self.reduce_output:
+            replicated_residual = None if self.sequence_parallel else residual
+            self._watch(True, x if self.scatter_input else None, replicated_residual)
         if self.scatter_input:
             x = ops.scatter(x, -1, self.split.sizes, comm=comm)
         weight = self.weight.T if self.transposed else self.weight

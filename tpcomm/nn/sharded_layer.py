@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcomm.nn.guard import watch_for
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
+from tpcomm.nn.misuse import require_data_parallel
+from tpcomm.nn.shards import is_dtensor
 from tpcomm.nn.split import Split
 from tpcomm.resolve import CommLike, resolve
 
@@ -34,6 +37,13 @@ class ShardedLayer(nn.Module):
         self.split = split if isinstance(split, Split) else Split.of_sizes(split)
         self.sequence_parallel = sequence_parallel
         self.sequence_dim = sequence_dim
+        self._watch = watch_for(self, self.comm)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if is_dtensor(value):  # `fully_shard` is cutting a parameter over its mesh
+            for group in value.device_mesh.get_all_groups():
+                require_data_parallel(group, self.comm, "fully_shard")
+        super().__setattr__(name, value)
 
     @classmethod
     def _like(cls, layer: Any, **options: Any) -> Any:

@@ -67,6 +67,8 @@ class VocabParallelEmbedding(ShardedLayer):
 
     def forward(self, ids: Tensor, *, sizes: Sizes = None) -> Tensor:
         """`sizes` are the ranks' sequence lengths."""
+        if self._watch is not None:
+            self._watch(True, ids)
         weight, dtype = Weight(self.weight, self.weight_format), self.weight.dtype
         run = TokenRun(self.start, self.num_embeddings, self.padding_idx)
         if self.sequence_parallel:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn.replication import share_rng
-from tpcomm.nn.state_dict import full_state_dict
+from tpcomm.nn.state_dict import full_state_dict, require_whole
 
 
 def wrap_methods(model: Any, comm: Communicator) -> None:
@@ -32,6 +32,7 @@ def _generate(
 def _save(model: Any, save: Callable, comm: Communicator, /, *args: Any, **kwargs: Any) -> None:
     """Collective. Rank 0 writes the unsharded weights, where each rank would write its shards."""
     if kwargs.get("state_dict") is not None:  # the caller has gathered them
+        require_whole(model, kwargs["state_dict"])
         save(*args, **kwargs)
         return
     kwargs["state_dict"] = full_state_dict(model, device="meta" if comm.rank else "cpu")
