@@ -55,8 +55,10 @@ class Own(Engine):
 
     def logits(self, ids: Tensor) -> Tensor:
         with contextlib.closing(Decoder(self._model, *ids.shape)) as decoder:
-            both = decoder.prefill(ids[:, :-1].tolist()), decoder.step(ids[:, -1].tolist())
-            mine = torch.stack(both, dim=1)
+            prefilled = decoder.prefill(ids[:, :-1].tolist())
+            decoder.step(ids[:, -1].tolist())  # records; what is timed, and so checked, is a replay
+            decoder.positions.sub_(1)
+            mine = torch.stack([prefilled, decoder.step(ids[:, -1].tolist())], dim=1)
         # Summed, since torch.distributed gathers only equal parts.
         before = sum(self._sizes[: self._model.comm.rank])
         whole = mine.new_zeros(len(ids), 2, sum(self._sizes))
@@ -72,6 +74,9 @@ class Own(Engine):
         first.normal_()
         for cache in others:
             cache.copy_(first)
+        for _ in range(2):  # the first step is recorded, and on a GPU the second is captured
+            self.rewind()
+            self.step([0] * batch)
 
     def rewind(self) -> None:
         self._decoder.positions.fill_(self._length)

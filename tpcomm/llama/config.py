@@ -203,7 +203,15 @@ class LlamaConfig:
     def from_dict(
         cls, config: Mapping[str, Any], generation: Mapping[str, Any] | None = None
     ) -> "LlamaConfig":
-        """From config.json and generation_config.json. Refuses, by name, what it cannot honour."""
+        """Reads the JSON that transformers writes for a Llama, Mistral, Qwen2 or Qwen3.
+
+        Args:
+            config: The contents of config.json.
+            generation: Those of generation_config.json, of which the stop and padding ids are used.
+
+        Raises:
+            ValueError: A field is damaged or cannot be honoured. It is named.
+        """
         _refuse_unsupported(config)
         config = _in_llama_terms(config)
         values = {
