@@ -110,7 +110,7 @@ def test_a_rank_that_is_lost_after_the_meeting_is_named(tmp_path):
     result = start(tmp_path, *options, prepare=on_gloo_rank_1(kill_the_examination)).finish()
     failures = {each["rank"]: each["failure"] for each in map(json.loads, result.out.splitlines())}
     assert (result.status, failures[0]["stage"]) == (1, "control")
-    assert f"rank 1 ({HOST}) has exited" in failures[0]["message"]
+    assert f"rank 1 ({HOST}) died or exited" in failures[0]["message"]
 
 
 def test_a_chosen_backend_is_tried_even_where_it_cannot_run(tmp_path):

@@ -67,7 +67,9 @@ def test_a_late_rank_is_named(faulty):
             comm.barrier()
 
     outcome = run_fresh(2, body)[1 - faulty]
-    assert_raised(outcome, CommTimeoutError, f"loading: rank {faulty} ({HOST}) did not arrive")
+    assert_raised(
+        outcome, CommTimeoutError, "loading on", f"rank {faulty} ({HOST}) has not arrived"
+    )
 
 
 @pytest.mark.parametrize("faulty", [0, 1])
@@ -80,7 +82,7 @@ def test_a_dead_rank_is_named(faulty):
         group_of(comm).exchange("loading", None)
 
     outcome = run_fresh(2, body)[1 - faulty]
-    assert_raised(outcome, PeerLostError, f"loading: rank {faulty} ({HOST}) has exited")
+    assert_raised(outcome, PeerLostError, "loading on", f"rank {faulty} ({HOST}) died or exited")
 
 
 def test_a_forked_child_neither_holds_the_port_nor_stops_the_store():

@@ -310,7 +310,7 @@ def test_a_transport_that_fails_on_one_rank_is_reported_on_all(faulty):
     assert_raised(outcomes.pop(faulty), ImportError)
     for outcome in outcomes:
         assert_raised(
-            outcome, PeerLostError, f"rank {faulty} ({HOST}) failed", "transports.network.gloo"
+            outcome, PeerLostError, f"rank {faulty} ({HOST}) gave up", "transports.network.gloo"
         )
 
 

@@ -30,7 +30,7 @@ def test_an_error_on_one_rank_aborts_it_and_reaches_the_other(function, result, 
             reduce_once(comm)
             if comm.rank == 1:
                 inject(function, result)
-            kind, text = (CommError, "") if comm.rank else (PeerLostError, r"rank 1 \(.*failed: ")
+            kind, text = (CommError, "") if comm.rank else (PeerLostError, r"rank 1 \(.*gave up: ")
             for _ in range(2):
                 with pytest.raises(kind, match=f"{text}{message}$"):
                     for _ in range(2):  # the first may have been queued before the error

@@ -75,9 +75,8 @@ def test_a_stalled_rank_is_named_at_the_deadline(device, connected, queued):
         side.barrier()
         if comm.rank != 1:
             spent, call = time.process_time(), r"all_reduce\(float32\[4\], sum\)"
-            with pytest.raises(
-                CommTimeoutError, match=rf"#{1 + connected} {call}.*: rank 1 [^,]*$"
-            ):
+            message = rf"#{1 + connected} {call}.*:\n  rank 1 .*\nFind where"
+            with pytest.raises(CommTimeoutError, match=message):
                 reduce_once(comm)
             assert device == "cuda" or time.process_time() - spent < 0.5, "the wait was not idle"
         side.barrier()
@@ -92,7 +91,7 @@ def test_a_rank_that_closes_early_is_named(device):
         with start() as comm:
             reduce_once(comm)
             if comm.rank == 0:
-                with pytest.raises(PeerLostError, match=r"rank 1 \(.*closed without making"):
+                with pytest.raises(PeerLostError, match=r"rank 1 \(.*closed its communicator"):
                     reduce_once(comm)
         side.barrier()
 
@@ -198,7 +197,7 @@ def test_a_receive_from_a_killed_rank_names_it(linked):
         side.barrier()
         if comm.rank == 1:
             die()
-        with pytest.raises(PeerLostError, match=r"recv.*: rank 1 \(.*died"):
+        with pytest.raises(PeerLostError, match=r"recv.* cannot finish: rank 1 \(.*died"):
             comm.recv_(x, 1)
 
     values(run_job(2, body, queued=False)[:1])
@@ -208,7 +207,7 @@ def test_a_first_message_to_a_stalled_rank_times_out():
     def body(side, start):
         comm = start(timeout=SHORT_TIMEOUT["cpu"])
         if comm.rank == 1:
-            with pytest.raises(CommTimeoutError, match=r"rank 0 \(.*did not arrive"):
+            with pytest.raises(CommTimeoutError, match=r"rank 0 \(.*has not arrived"):
                 comm.send(torch.ones(3), 0)
         side.barrier()
 

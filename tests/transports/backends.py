@@ -10,7 +10,6 @@ from tests.peer.on_shim import shim_ranks
 from tests.transports.mpi_pool import MpiRanks
 from tpcomm.communicator import Communicator
 from tpcomm.registry import offer_default
-from tpcomm.transports.checked import CheckedTransport
 
 BACKENDS = ["shm", "gloo", "hierarchical", "mpi", "nccl", "peer"]
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("nccl_gpu", "peer_gpu")]
@@ -55,8 +54,8 @@ def on_pretend_hosts(flat, hosts):
         for member, letter in zip(group.members, hosts, strict=True)
     )
     transport = HierarchicalTransport(group, between=flat.backend)
-    if isinstance(flat._transport, CheckedTransport):
-        transport = CheckedTransport(transport, transport)
+    if flat.capabilities.compares_calls:
+        transport.start_comparing()
     comm = Communicator(flat.device, transport, transport)
     offer_default(comm)
     return comm

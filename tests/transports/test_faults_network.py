@@ -28,7 +28,7 @@ def failure(comm, call):
     with pytest.raises(CommError) as first:
         call()
     for later in (comm.barrier, lambda: comm.send(torch.ones(1), (comm.rank + 1) % comm.size)):
-        with pytest.raises(type(first.value), match="was refused"):
+        with pytest.raises(type(first.value), match="failed earlier"):
             later()
     return first.value
 
@@ -62,8 +62,8 @@ def assert_blames(errors, faulty, kind, *phrases):
     for rank, error in enumerate(errors):
         if rank != faulty:
             assert type(error) is kind, (rank, error)
-            head, _, blame = str(error).partition("): ")
-            assert f"on rank {rank} (" in head
+            head, _, blame = str(error).partition(f" on rank {rank} (")
+            assert head.startswith("#"), error
             assert f"rank {faulty} (" in blame, error
             assert all(f"rank {other} (" not in blame for other in range(4) if other != faulty)
             assert all(phrase in str(error) for phrase in phrases), error
@@ -73,14 +73,15 @@ MISMATCHES = {
     "all_reduce(float32[5], sum)": lambda comm: comm.all_reduce_(torch.ones(5)),
     "all_reduce(int32[4], sum)": lambda comm: comm.all_reduce_(torch.ones(4, dtype=torch.int32)),
     "all_reduce(float32[4], max)": lambda comm: comm.all_reduce_(torch.ones(4), "max"),
-    "broadcast(float32[4], root 0)": lambda comm: comm.broadcast_(torch.ones(4)),
-    "barrier()": lambda comm: comm.barrier(),
+    "broadcast(float32[4], root=0)": lambda comm: comm.broadcast_(torch.ones(4)),
+    "barrier": lambda comm: comm.barrier(),
 }
 
 
+@pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("backend", NETWORKS)
 @pytest.mark.parametrize(("index", "odd_call"), list(enumerate(MISMATCHES)))
-def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call):
+def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call, check):
     faulty = FAULTY[index % 2]
 
     def body(comm):
@@ -91,9 +92,9 @@ def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call):
 
     for error in backends.run(ranks, backend, 4, body, check=True):
         assert type(error) is MismatchError, error
-        for rank, line in zip(range(4), str(error).splitlines()[1:], strict=True):
+        for rank, line in zip(range(4), str(error).splitlines()[1:-1], strict=True):
             call = odd_call if rank == faulty else "all_reduce(float32[4], sum)"
-            assert line.startswith(f"  rank {rank} (") and line.endswith(f"call 2, {call}")
+            assert line.startswith(f"  rank {rank} (") and line.endswith(f"#2 {call}")
 
 
 @pytest.mark.parametrize("backend", NETWORKS)
@@ -116,7 +117,7 @@ def test_a_receive_that_does_not_match_its_send(ranks, backend):
 
     for error in backends.run(ranks, backend, 2, body, check=True):
         assert type(error) is MismatchError, error
-        assert "send(float32[4])" in str(error) and "recv(float32[5])" in str(error)
+        assert "send(float32[4], dst=1)" in str(error) and "recv(float32[5], src=0)" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +132,10 @@ def test_a_stalled_rank_is_named_with_its_last_call(ranks, tmp_path, backend, fa
         return report(tmp_path, comm, lambda: comm.all_reduce_(torch.ones(4)))
 
     errors = run_with_deadline(ranks, backend, body, check=check)
-    last = "has not arrived (its last call: call 2, broadcast(bfloat16[2, 3], root 1))"
-    this = "call 3, all_reduce(float32[4], sum)"
+    last = "has not arrived; its last call was #2 broadcast(bfloat16[2, 3], root=1)"
+    this = "#3 all_reduce(float32[4], sum)"
     if backend == "hierarchical":  # opened after the first barrier
-        last, this = last.replace("call 2", "call 1"), this.replace("call 3", "call 2")
+        last, this = last.replace("#2", "#1"), this.replace("#3", "#2")
     assert_blames(errors, faulty, CommTimeoutError, this, last)
     assert type(errors[faulty]) is CommTimeoutError
 
@@ -145,7 +146,7 @@ def test_a_deadlock_of_receives_shows_what_the_peer_waits_for(ranks):
 
     for rank, error in enumerate(run_with_deadline(ranks, "hierarchical", body)):
         assert type(error) is CommTimeoutError, error
-        assert f"its last call: recv 1 from rank {rank}, recv(float32[3])" in str(error)
+        assert f"its last call was #1 recv(float32[3], src={rank})" in str(error)
 
 
 @pytest.mark.parametrize("backend", NETWORKS)
@@ -157,7 +158,7 @@ def test_a_rank_that_closes_early_is_named(ranks, backend, faulty):
             return failure(comm, lambda: comm.all_gather(torch.ones(4)))
 
     errors = backends.run(ranks, backend, 4, body)
-    phrases = "call 2, all_gather(float32[16]", "closed its communicator", "call 1, barrier()"
+    phrases = "#2 all_gather(float32[16]", "closed its communicator", "#1 barrier"
     assert_blames(errors, faulty, PeerLostError, *phrases)
 
 
@@ -257,7 +258,7 @@ def test_a_stopped_rank_is_named_and_does_not_hold_up_close(tmp_path, backend, f
         return error
 
     errors = [outcome.value or outcome.traceback for outcome in run_fresh(4, body, backend="gloo")]
-    assert_blames(errors, faulty, CommTimeoutError, "barrier()", "does not answer")
+    assert_blames(errors, faulty, CommTimeoutError, "barrier", "does not answer")
 
 
 @pytest.mark.parametrize("backend", HOSTS)
@@ -314,3 +315,51 @@ def test_after_a_failure_an_mpi_job_ends_although_a_rank_never_finalizes():
     pids = [int(line.split()[1]) for line in lines if line.startswith("pid ")]
     assert len(pids) == 2
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("backend", NETWORKS)
+@pytest.mark.parametrize("intruder", ["thread", "signal handler"])
+def test_a_second_caller_is_refused_and_the_first_fails(ranks, tmp_path, backend, intruder):
+    def body(comm):
+        if comm.rank == 1:
+            await_reports(tmp_path, 1)
+            return failure(comm, lambda: comm.all_reduce_(torch.ones(1)))
+        errors = []
+
+        def intrude(*_):
+            with pytest.raises(CommError) as raised:
+                comm.all_reduce_(torch.full((1,), 100.0))
+            errors.append(raised.value)
+
+        def once_inside():
+            wait_until(lambda: comm._transport._active)
+            intrude() if intruder == "thread" else os.kill(os.getpid(), signal.SIGUSR1)
+
+        signal.signal(signal.SIGUSR1, intrude)
+        (other := threading.Thread(target=once_inside)).start()
+        errors.append(report(tmp_path, comm, lambda: comm.all_reduce_(torch.ones(1))))
+        other.join()
+        return errors
+
+    (second, first), peers = backends.run(ranks, backend, 2, body)
+    assert (type(second), type(first), type(peers)) == (CommError, CommError, PeerLostError)
+    assert all("two threads of rank 0 (" in str(error) for error in (second, first, peers))
+
+
+def test_shared_memory_and_the_network_word_a_mismatch_alike(ranks):
+    calls = [
+        *MISMATCHES.values(),
+        lambda comm: comm.all_reduce_(torch.ones([1] * 9)),
+        lambda comm: comm.all_gather(torch.ones(2, 3, dtype=torch.bool), dim=1),
+        lambda comm: comm.reduce_scatter(torch.ones(3).bfloat16(), op="avg"),
+    ]
+
+    def body(world):
+        texts = []
+        for call in calls:
+            with world.split(0) as comm, pytest.raises(MismatchError) as raised:
+                call(comm) if comm.rank else comm.all_reduce_(torch.ones(4))
+            texts.append(str(raised.value))
+        return texts
+
+    assert ranks.run(2, body, backend="gloo", check=True) == ranks.run(2, body, backend="shm")

@@ -1,11 +1,11 @@
 """Deadlines and Ctrl-C for calls to a torch store, which knows neither once its server stalls."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
+from tpcomm._C import running_seconds
 from tpcomm.errors import CommTimeoutError
 
 T = TypeVar("T")
@@ -15,25 +15,29 @@ _STUCK_AFTER = 3.0  # seconds past the deadline, in which a task may still expla
 
 
 class Deadline:
-    """The deadline of one wait, which may span several polling loops."""
+    """The deadline of one wait, which may span several polling loops.
+
+    Time in which this process was stopped does not count. Nor does most of a time in which no
+    thread polls, so a call that may block goes through `bounded`.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._start = time.monotonic()
+        self._start = running_seconds()
         self._cancelled = threading.Event()
 
     @property
     def left(self) -> float:
-        return 0.0 if self._cancelled.is_set() else self._start + self.seconds - time.monotonic()
+        return 0.0 if self._cancelled.is_set() else self._start + self.seconds - running_seconds()
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def polls(self, limit: float | None = None) -> Iterator[float]:
         """Yields the seconds waited, with growing pauses, until the deadline or else `limit`."""
-        start = time.monotonic()
+        start = running_seconds()
         while True:
-            waited = time.monotonic() - start
+            waited = running_seconds() - start
             is_last = self.left <= 0 if limit is None else waited >= limit
             yield waited
             pause = min(max(waited / 8, _FIRST_PAUSE), _LONGEST_PAUSE)
@@ -54,7 +58,9 @@ def bounded(task: Callable[[], T], deadline: Deadline, stuck: str) -> T:
     thread = threading.Thread(target=run, name="tpcomm-control", daemon=True)
     thread.start()
     try:
-        thread.join(min(max(deadline.left, 0) + _STUCK_AFTER, threading.TIMEOUT_MAX))
+        limit = Deadline(max(deadline.left, 0) + _STUCK_AFTER)
+        while thread.is_alive() and limit.left > 0:
+            thread.join(_LONGEST_PAUSE)
     except BaseException:
         deadline.cancel()
         thread.join(0.2)

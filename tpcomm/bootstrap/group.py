@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed import DistError, HashStore, PrefixStore, Store
 
+from tpcomm.blame import Failure, Status, blame
 from tpcomm.bootstrap import processes
 from tpcomm.bootstrap.channel import Channel
 from tpcomm.bootstrap.deadline import Deadline, bounded
@@ -113,9 +114,8 @@ class Group:
             if waited > 0.02:
                 self._check_peers(channel, key, stage)
         if missing := self._missing(records := read_records(channel.store, key)):
-            raise CommTimeoutError(
-                f"{stage}: {self.describe(missing)} did not arrive in {deadline.seconds:g} s"
-            )
+            statuses, late = dict.fromkeys(missing, Status(absent=True)), CommTimeoutError(stage)
+            raise blame(self, stage, statuses, late, deadline.seconds) or late
         return records
 
     def _missing(self, records: list[Any]) -> list[int]:
@@ -132,12 +132,12 @@ class Group:
 
     def _check_peers(self, channel: Channel, key: str, stage: str) -> None:
         """Raise if a rank that has yet to arrive never will."""
-        lost = dict.fromkeys(self._exited(), "has exited")
+        lost = dict.fromkeys(self._exited(), Status("dead"))
         for rank, cause in read_records(channel.store, f"{self._prefix}/failed"):
-            lost[rank] = f"failed: {cause}"
-        for rank in self._missing(read_records(channel.store, key)) if lost else []:
-            if rank in lost:
-                raise PeerLostError(f"{stage}: {self.describe([rank])} {lost[rank]}")
+            lost[rank] = Status("failed", failure=Failure(CommError.__name__, cause))
+        missing = self._missing(read_records(channel.store, key)) if lost else []
+        if error := blame(self, stage, {rank: lost[rank] for rank in missing if rank in lost}):
+            raise error
 
     def _sign_off(self, channel: Channel, key: str, deadline: Deadline) -> None:
         """The store rank leaves last, so that it may close or exit straight away."""

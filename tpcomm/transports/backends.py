@@ -62,6 +62,7 @@ def open_transports(
         if device.type == "cuda" and backend.gpu:
             opened.append(_open(backend.gpu, group, device))
         if check:
+            cpu.start_comparing()
             opened = [
                 each if each.capabilities.compares_calls else _open("checked", each, cpu)
                 for each in opened

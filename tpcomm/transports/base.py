@@ -1,21 +1,45 @@
 """What a transport owes the communicator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tpcomm._C.replay import CallList
 from tpcomm.bootstrap.group import Group
-from tpcomm.errors import CommError
+from tpcomm.errors import CommError, MismatchError
 from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
+from tpcomm.transports.calls import Call, QueueKey
+from tpcomm.transports.comparison import Counts, compare
 
 
 class Unusable(CommError):
     """These ranks cannot use a transport. All raise it at one step, so they can try another."""
+
+
+def start_together(
+    group: Group, stage: str, step: Callable[[], Any], catch: type[CommError] = CommError
+) -> list[Any]:
+    """Collective. Each rank's JSON result of one `step` of a transport's start-up.
+
+    It is `agreement.together` for ranks that have no communicator yet.
+
+    Raises:
+        Unusable: On every rank, if the step raised `catch` on any. It names the first of those.
+    """
+    try:
+        outcome = [None, step()]
+    except catch as error:
+        outcome = [str(error), None]
+    outcomes = group.exchange(stage, outcome)
+    for rank, (problem, _) in enumerate(outcomes):
+        if problem is not None:
+            named = problem.startswith("on rank ")  # by a step that is itself collective
+            raise Unusable(problem if named else f"on {group.describe([rank])}, {problem}")
+    return [result for _, result in outcomes]
 
 
 class Capabilities(NamedTuple):
@@ -115,6 +139,31 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Returns in bounded time whatever the peers do, and ends calls that are still waiting."""
+
+    def start_comparing(self) -> None:  # noqa: B027
+        """Compare all later calls across the ranks, if it can; `capabilities` then says so."""
+
+    def compare(self, call: Call, number: int, counts: Counts | None = None) -> None:
+        """For a CPU transport: compare, across the ranks, a call that another transport will make.
+
+        Raises:
+            MismatchError: If the calls differ. Of a message, only the receiver learns that.
+        """
+
+        def exchange(mine: Tensor, queue: QueueKey) -> Tensor:
+            if queue is not None:
+                (self.send if queue[0] == "send" else self.recv)(mine, queue[1])
+                return mine
+            stacked = mine.new_empty((self.size, *mine.shape))
+            self.all_gather(mine, stacked, Parts(tuple(stacked.shape), 0, (1,) * self.size))
+            return stacked
+
+        try:
+            compare(self.group, exchange, call, number, counts)
+        except MismatchError:
+            raise
+        except CommError as error:
+            raise type(error)(f"{call.numbered(number)} could not be compared: {error}") from None
 
     def abort(self) -> None:  # noqa: B027
         """For a GPU transport: end the calls on its streams, which `close` would let finish."""

@@ -1,4 +1,4 @@
-"""`check=True`: the ranks compare each call before they make it."""
+"""`check=True` for a GPU transport: the ranks' hosts compare each call before they make it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from tpcomm.blame import failed_earlier
 from tpcomm.bootstrap.group import Group
-from tpcomm.errors import CommError, MismatchError
+from tpcomm.errors import CommError
 from tpcomm.kernels import Weight
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Transport
-from tpcomm.transports.calls import Call, Lane, digest, mismatch, title
-from tpcomm.transports.network.transport import NetworkTransport
-
-_RECORD_BYTES = 256  # a call's digest, then as much of its text as fits
+from tpcomm.transports.calls import Call, QueueKey
+from tpcomm.transports.comparison import Counts
 
 
 class CheckedTransport(Transport):
@@ -27,8 +26,8 @@ class CheckedTransport(Transport):
         # A replay would make its calls without comparing them.
         self.capabilities = inner.capabilities._replace(compares_calls=True, capturable=False)
         self._inner = inner
-        self._cpu: Transport = cpu._cpu if isinstance(cpu, CheckedTransport) else cpu
-        self._begun: Counter[Lane] = Counter()
+        self._cpu = cpu
+        self._begun: Counter[QueueKey] = Counter()
         self._failure: CommError | None = None
 
     def all_reduce(self, src: Tensor, dst: Tensor, op: str) -> None:
@@ -36,7 +35,7 @@ class CheckedTransport(Transport):
             self._inner.all_reduce(src, dst, op)
 
     def broadcast(self, x: Tensor, root: int) -> None:
-        with self._checked(Call("broadcast", x.dtype, x.shape, root=root)):
+        with self._checked(Call("broadcast", x.dtype, x.shape, rank=root)):
             self._inner.broadcast(x, root)
 
     def all_gather(self, src: Tensor, dst: Tensor, parts: Parts) -> None:
@@ -50,21 +49,15 @@ class CheckedTransport(Transport):
     def all_to_all(
         self, src: Tensor, dst: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
     ) -> None:
-        call = Call("all_to_all", src.dtype)
-        with self._checked(call):
-            counts = self._gather(torch.tensor([send_counts, recv_counts], device="cpu"))
-            if not torch.equal(counts[:, 0], counts[:, 1].T):
-                text = title(call, None, self._begun[None])
-                calls = [f"{text} sends {s} elements and expects {r}" for s, r in counts.tolist()]
-                raise mismatch(self.group, dict(enumerate(calls)))
+        with self._checked(Call("all_to_all", src.dtype), (send_counts, recv_counts)):
             self._inner.all_to_all(src, dst, send_counts, recv_counts)
 
     def send(self, x: Tensor, dst: int) -> None:
-        with self._checked(Call("send", x.dtype, x.shape), ("send", dst)):
+        with self._checked(Call("send", x.dtype, x.shape, rank=dst)):
             self._inner.send(x, dst)
 
     def recv(self, x: Tensor, src: int) -> None:
-        with self._checked(Call("recv", x.dtype, x.shape), ("recv", src)):
+        with self._checked(Call("recv", x.dtype, x.shape, rank=src)):
             self._inner.recv(x, src)
 
     def barrier(self) -> None:
@@ -72,7 +65,7 @@ class CheckedTransport(Transport):
             self._inner.barrier()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        with self._checked(Call("empty", dtype, shape)):
+        with self._checked(Call("empty", dtype, tuple(shape))):
             return self._inner.empty(shape, dtype, device)
 
     def linear_all_reduce(
@@ -112,7 +105,7 @@ class CheckedTransport(Transport):
 
     def raise_if_failed(self) -> None:
         if self._failure is not None:
-            raise type(self._failure)(f"the call was refused: {self._failure}")
+            raise failed_earlier(self._failure)
         self._inner.raise_if_failed()
 
     def synchronize(self) -> None:
@@ -137,50 +130,17 @@ class CheckedTransport(Transport):
         """`shape` is that of what crosses between the ranks."""
         if getattr(type(self._inner), name) is not getattr(Transport, name):
             parts = None if rows is None else Parts(tuple(shape), 0, tuple(rows))
-            with self._checked(Call(name, dtype, shape, parts=parts)):
+            with self._checked(Call(name, dtype, tuple(shape), parts=parts)):
                 pass
 
     @contextmanager
-    def _checked(self, call: Call, lane: Lane = None) -> Iterator[None]:
+    def _checked(self, call: Call, counts: Counts | None = None) -> Iterator[None]:
         if self._failure is not None:
-            raise type(self._failure)(f"{call} was refused: {self._failure}")
-        self._begun[lane] += 1
-        text = title(call, lane, self._begun[lane])
+            raise failed_earlier(self._failure)
+        self._begun[call.queue] += 1
         try:
-            if isinstance(self._cpu, NetworkTransport):
-                # Its errors and stall reports then speak of `call`, not of the comparison.
-                with self._cpu.during(call, lane):
-                    self._compare(call, lane, text)
-                    yield
-                return
-            try:
-                self._compare(call, lane, text)
-            except MismatchError:
-                raise
-            except CommError as error:
-                raise type(error)(f"{text}, could not be compared: {error}") from None
+            self._cpu.compare(call, self._begun[call.queue], counts)
             yield
         except CommError as error:
             self._failure = type(error)(str(error))
             raise
-
-    def _compare(self, call: Call, lane: Lane, text: str) -> None:
-        """Of a send and its receive, only the receiver compares."""
-        record = f"{digest(call)} {text}".encode()[:_RECORD_BYTES].ljust(_RECORD_BYTES)
-        mine = torch.frombuffer(bytearray(record), dtype=torch.uint8)
-        if lane is None:
-            records = dict(enumerate(map(bytes, self._gather(mine).numpy())))
-        elif lane[0] == "send":
-            self._cpu.send(mine, lane[1])
-            return
-        else:
-            self._cpu.recv(mine, lane[1])
-            records = {self.rank: record, lane[1]: bytes(mine.numpy())}
-        calls = {rank: each.decode().rstrip().partition(" ") for rank, each in records.items()}
-        if len({each[0] for each in calls.values()}) > 1:
-            raise mismatch(self.group, {rank: each[2] for rank, each in calls.items()})
-
-    def _gather(self, mine: Tensor) -> Tensor:
-        everyones = mine.new_empty((self.size, *mine.shape))
-        self._cpu.all_gather(mine, everyones, Parts(tuple(everyones.shape), 0, (1,) * self.size))
-        return everyones

@@ -16,6 +16,7 @@ import torch
 from torch.distributed import DistError
 
 from tpcomm._C.nccl import Comm
+from tpcomm.blame import Status, blame
 from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group, add_record, read_records
 from tpcomm.errors import CommError, CommTimeoutError, PeerLostError
@@ -76,10 +77,8 @@ class Links:
                         self._connect(*agreed)
                 if wanted <= self._links.keys():
                     return
-        absent = group.describe(sorted(wanted - self._links.keys()))
-        raise CommTimeoutError(
-            f"send or recv timed out after {group.timeout:g} s: {absent} did not arrive"
-        )
+        late, absent = CommTimeoutError("a new link timed out"), wanted - self._links.keys()
+        raise blame(group, "send or recv", dict.fromkeys(absent, Status(absent=True)), late) or late
 
     def _poll(self, wanted: set[int]) -> tuple[int, list[str]] | None:
         """A peer and the ids of its link, if both ends are now bound to make it."""
@@ -98,8 +97,8 @@ class Links:
                 return peer, ids
             if peer > rank and store.check([key]):
                 return peer, json.loads(store.get(key))
-        if loss := self._monitor.notes.loss("a new link", 1, unlinked):
-            raise type(loss)(f"send or recv: {loss}")
+        if loss := self._monitor.notes.loss("send or recv", "a new link", 1, unlinked):
+            raise loss
         return None
 
     def _connect(self, peer: int, ids: list[str]) -> None:

@@ -175,8 +175,8 @@ class Monitor:
         if wait is None or wait[2] < _SLOW:
             return None
         self.notes.post_progress(self._calls())
-        loss = self.notes.loss(name, wait[0], peers)
-        return loss and self._warned(_in_call(wait[1], loss))
+        loss = self.notes.loss(wait[1], name, wait[0], peers)
+        return loss and self._warned(loss)
 
     def _inquire(self, name: str, comm: Comm, peers: Sequence[int], error: CommError) -> CommError:
         number, call, _ = comm.longest_wait() or (comm.calls(), "a call", 0.0)
@@ -184,18 +184,13 @@ class Monitor:
         for _ in Deadline(_inquiry(error)).polls():
             if self._failure is not None:
                 return self._failure
-            if loss := self.notes.loss(name, number, peers):
-                return _in_call(call, loss)
+            if loss := self.notes.loss(call, name, number, peers):
+                return loss
             if failure := self._kernel_failure():
                 return failure
         if not isinstance(error, CommTimeoutError | PeerLostError):
             return error
-        if absent := self.notes.behind(name, number, peers):
-            return type(error)(f"{error}: {self._group.describe(absent)} did not arrive")
-        return type(error)(
-            f"{error}, though {self._group.describe(peers) or 'this rank'} had made the call: a "
-            "GPU or a link is stuck, or the calls differ, which check=True would show"
-        )
+        return self.notes.explain(error, call, name, number, peers)
 
     def _warned(self, failure: CommError) -> CommError:
         """An abort lets the GPU run on, so a program may read a result before it calls again."""
@@ -216,7 +211,3 @@ def _on_network(group: Group) -> bool:
 
 def _inquiry(error: CommError) -> float:
     return _REMOTE_INQUIRY if isinstance(error, PeerLostError) else _INQUIRY
-
-
-def _in_call(call: str, loss: CommError) -> CommError:
-    return loss if str(loss).startswith(call) else type(loss)(f"{call}: {loss}")

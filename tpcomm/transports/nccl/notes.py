@@ -5,26 +5,23 @@ The store may be gone or stuck, so only a thread that can be abandoned calls the
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch.distributed import DistError
 
+from tpcomm.blame import Failure, Status, blame
 from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group, add_record, read_records
 from tpcomm.bootstrap.processes import is_running
-from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-
-# Failures that are about other ranks, and so are as true for the reader as for the writer.
-_SHARED = {kind.__name__: kind for kind in (CommTimeoutError, MismatchError, PeerLostError)}
+from tpcomm.errors import CommError
 
 Calls = dict[str, int]  # how many calls a rank has made on each of its communicators
 
 
 class Departure(NamedTuple):
     calls: Calls
-    kind: str | None  # of its failure, or None if it is closing
-    message: str
+    failure: Sequence[str] | None  # None if it is closing
 
 
 class Notes:
@@ -41,7 +38,7 @@ class Notes:
                 self._group.store.set(f"nccl/calls/{self._group.rank}", json.dumps(calls))
 
     def post_departure(self, calls: Calls, failure: CommError | None) -> None:
-        departure = Departure(calls, type(failure).__name__ if failure else None, str(failure))
+        departure = Departure(calls, Failure.of(failure) if failure else None)
         with contextlib.suppress(DistError):
             add_record(self._group.store, "nccl/departures", [self._group.rank, *departure])
 
@@ -55,28 +52,25 @@ class Notes:
                 if all(rank in done or self._has_exited(rank) for rank in range(group.size)):
                     return
 
-    def loss(self, name: str, number: int, peers: Iterable[int]) -> CommError | None:
-        """Why call `number` on communicator `name`, which needs `peers`, can never finish."""
-        describe = self._group.describe
+    def loss(self, call: str, name: str, number: int, peers: Sequence[int]) -> CommError | None:
+        """Why `call`, of that number on communicator `name` with `peers`, can never finish."""
         exited = [rank for rank in peers if self._has_exited(rank)]  # first: its note came before
         self._read_departures()
-        if dead := [rank for rank in exited if rank not in self._departures]:
-            return PeerLostError(f"{describe(dead)} died or exited")
-        for rank, (_, kind, message) in self._departures.items():
-            if kind in _SHARED:
-                return _SHARED[kind](message)
-            if kind is not None:
-                return PeerLostError(f"{describe([rank])} failed: {message}")
-        for rank in peers:
-            if rank in self._departures:
-                if self._departures[rank].calls.get(name, 0) < number:
-                    return PeerLostError(f"{describe([rank])} closed without making this call")
-            elif self._store_ended and rank == self._group.store_rank:
-                return PeerLostError(f"{describe([rank])} died, exited or closed")
-        return None
+        statuses = dict.fromkeys(exited, Status("dead"))
+        if self._store_ended and self._group.store_rank in peers:
+            statuses.setdefault(self._group.store_rank, Status("closed", absent=True))
+        for rank, (calls, failure) in self._departures.items():
+            if failure:
+                statuses[rank] = Status("failed", failure=Failure(*failure))
+            else:
+                statuses[rank] = Status("closed", rank in peers and calls.get(name, 0) < number)
+        statuses.pop(self._group.rank, None)
+        return blame(self._group, call, statuses)
 
-    def behind(self, name: str, number: int, peers: Iterable[int]) -> list[int]:
-        """Those of `peers` that are not known to have made that call."""
+    def explain(
+        self, cause: CommError, call: str, name: str, number: int, peers: Iterable[int]
+    ) -> CommError:
+        """`cause`, with those of `peers` that are not known to have made that call."""
 
         def calls(rank: int) -> Calls:
             if rank in self._departures:
@@ -86,7 +80,8 @@ class Notes:
                     return json.loads(self._group.store.get(key))
             return {}
 
-        return [rank for rank in peers if calls(rank).get(name, 0) < number]
+        statuses = {rank: Status(absent=calls(rank).get(name, 0) < number) for rank in peers}
+        return blame(self._group, call, statuses, cause) or cause
 
     def _read_departures(self) -> None:
         try:

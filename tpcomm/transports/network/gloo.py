@@ -5,23 +5,34 @@ import os
 import queue
 import secrets
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch.distributed import PrefixStore, ProcessGroupGloo
 
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, CommTimeoutError
-from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
+from tpcomm.transports.network.link import (
+    NOTE_BYTES,
+    NOTE_TAG,
+    NOTES_IN_FLIGHT,
+    POLL_SECONDS,
+    UNUSED_TAG,
+    Link,
+    LinkError,
+    Messages,
+)
 from tpcomm.transports.network.transport import NetworkTransport
 
 T = TypeVar("T")
 
-_NOTE_TAG = 2
-_UNUSED_TAG = 3  # nothing is ever sent with it
+# When a wait of gloo's times out, it closes every connection. Its clock runs on while the process
+# is stopped, so tpcomm keeps the deadlines itself.
+_NEVER = timedelta(seconds=1e8)
 
 
 class GlooTransport(NetworkTransport):
@@ -30,29 +41,28 @@ class GlooTransport(NetworkTransport):
     def __init__(self, group: Group) -> None:
         super().__init__(group, GlooLink(group))
 
-    def split(self, group: Group | None, ranks: Sequence[int]) -> "GlooTransport | None":
-        return None if group is None else GlooTransport(group)
+    def _open_like(self, group: Group) -> "GlooTransport":
+        return GlooTransport(group)
 
 
 class GlooLink(Link):
+    largest_tag = 2**31 - 1
+
     def __init__(self, group: Group) -> None:
         self._peers = [rank for rank in range(group.size) if rank != group.rank]
-        # Later than tpcomm's own deadline: when gloo's passes, it closes every connection.
-        self._limit = timedelta(seconds=min(group.timeout + 10, 1e8))
         self._waiters: list[_Waiter] = []
         self._idle: list[_Waiter] = []
+        # gloo moves a note only while its `Work` is held, and cannot tell when it has.
+        self._notes_sent: dict[int, deque] = defaultdict(lambda: deque(maxlen=NOTES_IN_FLIGHT))
+        self._inboxes: dict[int, deque[tuple[bytearray, Any]]] = defaultdict(deque)
         self._gloo: Any = None
         try:
             self._gloo = self._connect(group)
-            # gloo's thread fills these with no help from ours.
-            self._unread = {peer: bytearray(NOTE_BYTES) for peer in self._peers}
-            self._note_works = [
-                self._gloo.recv([torch.frombuffer(box, dtype=torch.uint8)], peer, _NOTE_TAG)
-                for peer, box in self._unread.items()
-            ]
+            for peer in self._peers * NOTES_IN_FLIGHT:
+                self._expect_note(peer)
             group.exchange("gloo's connections", None)
         except BaseException as error:
-            self.close(stranded=True)
+            self.close(stranded=True, quiet=False)
             if isinstance(error, CommError) or not isinstance(error, RuntimeError | LinkError):
                 raise
             raise CommError(
@@ -67,35 +77,35 @@ class GlooLink(Link):
         where = {"interface": interface} if interface else {"hostname": group.address}
         options._devices = [ProcessGroupGloo.create_device(**where, lazy_init=False)]
         options._threads = 1  # they run gloo's collectives, which are not used
-        options._timeout = self._limit
+        options._timeout = timedelta(seconds=min(group.timeout + 10, 1e8))  # for connecting
         store = PrefixStore(f"gloo-{prefix}", group.store)
-        deadline = time.monotonic() + group.timeout
+        deadline = Deadline(group.timeout)
 
         def check() -> None:
-            if time.monotonic() > deadline:
+            if deadline.left <= 0:
                 raise CommTimeoutError(
                     f"gloo did not connect {group.describe([group.rank])}, at {group.address}, to "
                     f"its peers in {group.timeout:g} s; GLOO_SOCKET_IFNAME chooses the interface"
                 )
 
-        return self._patiently(
+        return self._interruptibly(
             lambda: ProcessGroupGloo(store, group.rank, group.size, options), check
         )
 
     def transfer(
-        self, sends: Messages, receives: Messages, tag: int, check: Callable[[], None]
+        self, sends: Messages, receives: Messages, label: int, check: Callable[[], None]
     ) -> None:
         gloo = self._gloo
         if gloo is None:
             raise LinkError("the link is closed")
         try:
-            works = [gloo.recv([x], peer, tag) for peer, x in receives]
-            works += [gloo.send([x], peer, tag) for peer, x in sends]
+            works = [gloo.recv([x], peer, self.tag(label, x.nbytes)) for peer, x in receives]
+            works += [gloo.send([x], peer, self.tag(label, x.nbytes)) for peer, x in sends]
         except RuntimeError as error:
             raise LinkError(f"gloo says: {error}") from None
-        self._patiently(lambda: [work.wait(self._limit) for work in works], check)
+        self._interruptibly(lambda: [work.wait(_NEVER) for work in works], check)
 
-    def _patiently(self, blocking: Callable[[], T], check: Callable[[], None]) -> T:
+    def _interruptibly(self, blocking: Callable[[], T], check: Callable[[], None]) -> T:
         """gloo's waits ignore signals and cannot be polled, so another thread makes them."""
         try:
             waiter = self._idle.pop()
@@ -105,7 +115,7 @@ class GlooLink(Link):
         waiter.tasks.put(blocking)
         while True:
             try:
-                result, error = waiter.results.get(timeout=PATIENCE)
+                result, error = waiter.results.get(timeout=POLL_SECONDS)
                 break
             except queue.Empty:
                 pass
@@ -116,13 +126,26 @@ class GlooLink(Link):
         return result
 
     def send_note(self, peer: int, note: bytes) -> None:
+        if self._gloo is None:
+            return
         with contextlib.suppress(RuntimeError):
             text = torch.frombuffer(bytearray(note), dtype=torch.uint8)
-            self._note_works.append(self._gloo.send([text], peer, _NOTE_TAG))
+            self._notes_sent[peer].append(self._gloo.send([text], peer, NOTE_TAG))
 
-    def new_notes(self) -> dict[int, bytes]:
-        full = [peer for peer, box in self._unread.items() if 0 not in box]
-        return {peer: bytes(self._unread.pop(peer)) for peer in full}
+    def new_notes(self) -> list[tuple[int, bytes]]:
+        notes = []
+        for peer, inbox in list(self._inboxes.items()):
+            while inbox and 0 not in inbox[0][0]:
+                notes.append((peer, bytes(inbox.popleft()[0])))
+                with contextlib.suppress(RuntimeError):  # the connection has ended
+                    self._expect_note(peer)
+        return notes
+
+    def _expect_note(self, peer: int) -> None:
+        """gloo's thread fills the memory with no help from ours."""
+        memory = bytearray(NOTE_BYTES)
+        work = self._gloo.recv([torch.frombuffer(memory, dtype=torch.uint8)], peer, NOTE_TAG)
+        self._inboxes[peer].append((memory, work))
 
     def is_broken(self, peer: int) -> bool:
         return self._await_nothing(peer) is None
@@ -131,10 +154,10 @@ class GlooLink(Link):
         """A receive that will never finish; None if gloo refuses it."""
         gloo = self._gloo
         with contextlib.suppress(RuntimeError):
-            return gloo and gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            return gloo and gloo.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
         return None
 
-    def close(self, stranded: bool) -> None:
+    def close(self, *, stranded: bool, quiet: bool) -> None:
         # A wait that times out is gloo's only way to close its connections and end other waits.
         for work in filter(None, map(self._await_nothing, self._peers)):
             with contextlib.suppress(RuntimeError):
@@ -142,8 +165,9 @@ class GlooLink(Link):
         for waiter in self._waiters:
             waiter.tasks.put(None)
         for waiter in self._waiters:
-            waiter.join(PATIENCE)  # one that is inside a message stays until gloo's deadline
-        self._note_works = []
+            waiter.join(POLL_SECONDS)  # one that is inside a message is left behind
+        self._notes_sent.clear()
+        self._inboxes.clear()
         self._gloo = None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tpcomm.bootstrap.group import Group
 from tpcomm.sharding import Parts, split_sizes
-from tpcomm.transports.base import Transport, Unusable
+from tpcomm.transports.base import Transport, Unusable, start_together
 from tpcomm.transports.network.arithmetic import accumulator
 from tpcomm.transports.network.gloo import GlooLink
 from tpcomm.transports.network.mpi import MpiLink
@@ -24,16 +24,15 @@ _LINKS = {"gloo": GlooLink, "mpi": MpiLink}
 def _share_memory(group: Group, local: Group) -> ShmTransport:
     """Collective over `group`. This host's transport; if any host has none, no host keeps one."""
     with ExitStack() as unfinished:
-        problem = None
-        try:
-            transport = ShmTransport(local)
-            unfinished.callback(transport.close)
-        except Unusable as error:
-            problem = str(error)
-        if problems := list(filter(None, group.exchange("sharing memory", problem))):
-            raise Unusable(problems[0])
+        opened = []
+
+        def open_local() -> None:
+            opened.append(ShmTransport(local))
+            unfinished.callback(opened[0].close)
+
+        start_together(group, "sharing memory", open_local, catch=Unusable)
         unfinished.pop_all()
-    return transport
+    return opened[0]
 
 
 class HierarchicalTransport(NetworkTransport):
@@ -77,9 +76,7 @@ class HierarchicalTransport(NetworkTransport):
             local.close()
             raise
 
-    def split(self, group: Group | None, ranks: Sequence[int]) -> Transport | None:
-        if group is None:
-            return None
+    def _open_like(self, group: Group) -> Transport:
         if len({member.machine for member in group.members}) == 1:
             return ShmTransport(group)
         return HierarchicalTransport(group, self._between)
@@ -154,10 +151,10 @@ class HierarchicalTransport(NetworkTransport):
         else:
             super()._recv(x, src)
 
-    def _meet(self, team: Sequence[int]) -> None:
+    def _barrier(self, team: Sequence[int]) -> None:
         self._shm.barrier()
         if self._place == 0:
-            super()._meet(self._agents)
+            super()._barrier(self._agents)
         self._shm.barrier()
 
 

@@ -1,21 +1,29 @@
 """The transport over MPI, through mpi4py."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from tpcomm.bootstrap.crash import abort_mpi_at_exit
 from tpcomm.bootstrap.group import Group
 from tpcomm.bootstrap.mpi import world
-from tpcomm.transports.base import Unusable
-from tpcomm.transports.network.link import NOTE_BYTES, PATIENCE, Link, LinkError, Messages
+from tpcomm.transports.base import Unusable, start_together
+from tpcomm.transports.network.link import (
+    NOTE_BYTES,
+    NOTE_TAG,
+    POLL_SECONDS,
+    Link,
+    LinkError,
+    Messages,
+)
 from tpcomm.transports.network.transport import NetworkTransport
 
 # MPI's counts have 32 bits. Pieces much smaller than that show whether data is still flowing.
 PIECE_BYTES = 1 << 20
-_NOTE_TAG = 2
 _SPIN_SECONDS = 0.002
 _LONGEST_NAP = 0.005
 
@@ -29,8 +37,8 @@ class MpiTransport(NetworkTransport):
     def __init__(self, group: Group) -> None:
         super().__init__(group, MpiLink(group))
 
-    def split(self, group: Group | None, ranks: Sequence[int]) -> "MpiTransport | None":
-        return None if group is None else MpiTransport(group)
+    def _open_like(self, group: Group) -> "MpiTransport":
+        return MpiTransport(group)
 
 
 class MpiLink(Link):
@@ -42,18 +50,19 @@ class MpiLink(Link):
         members.Free()
         everyone.Free()
         self._comm.Set_errhandler(mpi.ERRORS_RETURN)
-        self._unheard = group.size - 1
+        self.largest_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._notes_sent: list[Any] = []
         self._is_clean = True
 
     def transfer(
-        self, sends: Messages, receives: Messages, tag: int, check: Callable[[], None]
+        self, sends: Messages, receives: Messages, label: int, check: Callable[[], None]
     ) -> None:
         pieces = []
         try:
             for start, messages in (self._comm.Irecv, receives), (self._comm.Isend, sends):
                 for peer, x in messages:
                     memory = self._mpi.buffer.fromaddress(x.data_ptr(), x.nbytes)
+                    tag = self.tag(label, len(memory))
                     for offset in range(0, len(memory), PIECE_BYTES):
                         piece = memory[offset : offset + PIECE_BYTES]
                         pieces.append((offset, start([piece, self._mpi.BYTE], peer, tag)))
@@ -71,29 +80,33 @@ class MpiLink(Link):
             raise
 
     def send_note(self, peer: int, note: bytes) -> None:
-        if not self._mpi.Is_finalized():
-            self._notes_sent.append(self._comm.Isend(note, peer, _NOTE_TAG))
+        if self._mpi.Is_finalized() or not self._comm:
+            return
+        with contextlib.suppress(self._mpi.Exception):
+            self._notes_sent = [each for each in self._notes_sent if not each.Test()]
+            self._notes_sent.append(self._comm.Isend(note, peer, NOTE_TAG))
 
-    def new_notes(self) -> dict[int, bytes]:
-        notes: dict[int, bytes] = {}
+    def new_notes(self) -> list[tuple[int, bytes]]:
+        notes = []
         status = self._mpi.Status()
         # A probe that finds nothing makes progress, and only the next one sees what that brought.
         for _ in range(4):
-            while not self._mpi.Is_finalized() and (
-                message := self._comm.Improbe(tag=_NOTE_TAG, status=status)
+            while (
+                self._comm
+                and not self._mpi.Is_finalized()
+                and (message := self._comm.Improbe(tag=NOTE_TAG, status=status))
             ):
                 note = bytearray(NOTE_BYTES)
                 message.Recv(note)
-                notes[status.source] = bytes(note)
-        self._unheard -= len(notes)
+                notes.append((status.source, bytes(note)))
         return notes
 
-    def close(self, stranded: bool) -> None:
+    def close(self, *, stranded: bool, quiet: bool) -> None:
         if self._mpi.Is_finalized():
             return
         if stranded:
             abort_mpi_at_exit(1)
-        if self._mpi.Request.Testall(self._notes_sent) and self._is_clean and not self._unheard:
+        if self._mpi.Request.Testall(self._notes_sent) and self._is_clean and quiet:
             self._comm.Free()
         else:
             # A new communicator could take over this one's id, and its stray messages with it.
@@ -108,7 +121,7 @@ def _wait(request: Any, check: Callable[[], None]) -> None:
         if now - start < _SPIN_SECONDS:
             os.sched_yield()
             continue
-        if now - checked > PATIENCE:
+        if now - checked > POLL_SECONDS:
             checked = now
             check()
         time.sleep(min((now - start) / 32, _LONGEST_NAP))
@@ -116,24 +129,24 @@ def _wait(request: Any, check: Callable[[], None]) -> None:
 
 def _start_mpi(group: Group) -> Any:
     """The MPI module. Its start-up blocks, so first all ranks show that they are here and able."""
-    _agree(group, None if find_spec("mpi4py") else "it needs mpi4py, from the extra 'mpi'")
-    problem = None
-    try:
-        everyone = world(group.timeout)
-    except ImportError as error:
-        problem = str(error)
-    else:
-        from mpi4py import MPI
 
+    def find() -> None:
+        if not find_spec("mpi4py"):
+            raise Unusable("the mpi backend needs mpi4py, from the extra 'mpi'")
+
+    def start() -> None:
+        try:
+            everyone = world(group.timeout)
+        except ImportError as error:
+            raise Unusable(f"the mpi backend cannot start: {error}") from None
         if everyone.rank != group.job_ranks[group.rank] or everyone.size <= max(group.job_ranks):
-            problem = f"to MPI it is rank {everyone.rank} of {everyone.size}; start it with mpirun"
-        elif MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-            problem = "MPI was started without MPI_THREAD_MULTIPLE"
-    _agree(group, problem)
-    return MPI
+            raise Unusable(
+                f"MPI takes this for rank {everyone.rank} of {everyone.size}; start it with mpirun"
+            )
+        mpi = import_module("mpi4py.MPI")
+        if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+            raise Unusable("MPI was started without MPI_THREAD_MULTIPLE")
 
-
-def _agree(group: Group, problem: str | None) -> None:
-    for rank, text in enumerate(group.exchange("MPI start-up", problem)):
-        if text is not None:
-            raise Unusable(f"the mpi backend cannot start on {group.describe([rank])}: {text}")
+    start_together(group, "finding MPI", find)
+    start_together(group, "MPI start-up", start, catch=Unusable)
+    return import_module("mpi4py.MPI")

@@ -3,10 +3,13 @@
 The libraries' own reductions round 16-bit floats at every step or lack them, lose NaNs in min and
 max, and do not say whom they wait for. So the libraries only move bytes, each part straight to
 the rank that reduces it.
+
+A message's tag is a hash of its call's description and number, and of its size. So ranks that make
+different calls move no data, at no cost to those that agree. They wait, and after a moment ask.
 """
 
 import threading
-import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,18 +17,26 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tpcomm.blame import State, failed_earlier
+from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError
 from tpcomm.sharding import Parts, split_sizes
 from tpcomm.transports.base import Transport
-from tpcomm.transports.calls import Call, Lane
+from tpcomm.transports.calls import Call, QueueKey, digest
+from tpcomm.transports.comparison import Counts, compare
 from tpcomm.transports.network.arithmetic import reduce_into
+from tpcomm.transports.network.failure_detector import Entry, FailureDetector
 from tpcomm.transports.network.link import Link, LinkError, Messages
-from tpcomm.transports.network.roll_call import Entry, RollCall
 
 CHUNK_BYTES = 16 << 20  # reductions go chunk by chunk, which bounds their scratch memory
 ONE_ROUND_BYTES = 128 << 10  # up to here, sending everything to everyone beats two rounds
 KEPT_BYTES = 256 << 10  # scratch memory from here up is kept: malloc would map it anew each time
+_FIRST_QUESTION_SECONDS = 0.2  # a call that has waited so long asks; then at twice that, and so on
+
+
+class _Hopeless(Exception):
+    """What is known of the other ranks shows that this call cannot finish."""
 
 
 class NetworkTransport(Transport):
@@ -38,33 +49,35 @@ class NetworkTransport(Transport):
         super().__init__(group)
         self._link = link
         self._everyone = range(self.size)
-        self._roll = RollCall(group, link)
-        self._active: dict[Lane, Entry] = {}
+        self._detector = FailureDetector(group, link)
+        self._callers: dict[QueueKey, Call] = {}  # taken in one step, so by one thread only
+        self._active: dict[QueueKey, Entry] = {}
+        self._intrusion: CommError | None = None  # a second caller came while the first was inside
         self._kept: dict[str, Tensor] = {}
         self._ending = threading.RLock()
         self._failure: CommError | None = None
 
     def all_reduce(self, src: Tensor, dst: Tensor, op: str) -> None:
-        with self.during(Call("all_reduce", src.dtype, src.shape, op)):
+        with self._during(Call("all_reduce", src.dtype, src.shape, op)):
             result = _landing(dst)
             for mine, out in chunks(_on_host(src), result):
                 self._all_reduce(mine, out, op)
             _deliver(result, dst)
 
     def broadcast(self, x: Tensor, root: int) -> None:
-        with self.during(Call("broadcast", x.dtype, x.shape, root=root)):
+        with self._during(Call("broadcast", x.dtype, x.shape, rank=root)):
             data = _on_host(x) if root == self.rank else _landing(x)
             self._broadcast(data, root)
             _deliver(data, x)
 
     def all_gather(self, src: Tensor, dst: Tensor, parts: Parts) -> None:
-        with self.during(Call("all_gather", src.dtype, parts=parts)):
+        with self._during(Call("all_gather", src.dtype, parts=parts)):
             result = _landing(dst)
             self._all_gather(_on_host(src), result.split_with_sizes(parts.counts))
             _deliver(result, dst)
 
     def reduce_scatter(self, src: Tensor, dst: Tensor, parts: Parts, op: str) -> None:
-        with self.during(Call("reduce_scatter", src.dtype, op=op, parts=parts)):
+        with self._during(Call("reduce_scatter", src.dtype, op=op, parts=parts)):
             result = _landing(dst)
             blocks = _on_host(src).split_with_sizes(parts.counts)
             for out, *pieces in chunks(result, *blocks, share=self.size):
@@ -74,55 +87,93 @@ class NetworkTransport(Transport):
     def all_to_all(
         self, src: Tensor, dst: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
     ) -> None:
-        with self.during(Call("all_to_all", src.dtype)):
+        with self._during(Call("all_to_all", src.dtype), None, (send_counts, recv_counts)):
             result = _landing(dst)
             blocks = _on_host(src).split_with_sizes(send_counts)
             self._all_to_all(blocks, result.split_with_sizes(recv_counts))
             _deliver(result, dst)
 
     def send(self, x: Tensor, dst: int) -> None:
-        with self.during(Call("send", x.dtype, x.shape), ("send", dst)):
+        with self._during(Call("send", x.dtype, x.shape, rank=dst), ("send", dst)):
             self._send(_on_host(x), dst)
 
     def recv(self, x: Tensor, src: int) -> None:
-        with self.during(Call("recv", x.dtype, x.shape), ("recv", src)):
+        with self._during(Call("recv", x.dtype, x.shape, rank=src), ("recv", src)):
             result = _landing(x)
             self._recv(result, src)
             _deliver(result, x)
 
     def barrier(self) -> None:
-        with self.during(Call("barrier")):
-            self._meet(self._everyone)
+        with self._during(Call("barrier")):
+            self._barrier(self._everyone)
+
+    def start_comparing(self) -> None:
+        self.capabilities = self.capabilities._replace(compares_calls=True)
+
+    def compare(self, call: Call, number: int, counts: Counts | None = None) -> None:
+        # It counts among this transport's own calls, so errors speak of it, not of its comparison.
+        with self._during(call, call.queue, counts):
+            pass
+
+    def split(self, group: Group | None, ranks: Sequence[int]) -> Transport | None:
+        if group is None:
+            return None
+        transport = self._open_like(group)
+        if self.capabilities.compares_calls:
+            transport.start_comparing()
+        return transport
+
+    @abstractmethod
+    def _open_like(self, group: Group) -> Transport:
+        """Collective over `group`, some of these ranks. A transport on the same kind of link."""
 
     def raise_if_failed(self) -> None:
-        if self._failure is not None:
-            raise type(self._failure)(f"the call was refused: {self._failure}")
+        if failure := self._failure or self._intrusion:
+            raise failed_earlier(failure)
 
     def close(self) -> None:
-        state = "interrupted" if self._active else "closed"
-        self._end(CommError("the communicator is closed"), partial(self._roll.leave, state))
+        state: State = "failed" if self._intrusion else "interrupted" if self._active else "closed"
+        leave = partial(self._detector.leave, state, self._intrusion)
+        self._end(CommError("the communicator is closed"), leave)
 
     @contextmanager
-    def during(self, call: Call, lane: Lane = None) -> Iterator[None]:
-        """Count the block as `call`, whatever calls it makes in `lane`, and explain its failure."""
-        if lane in self._active:
-            yield
-            return
+    def _during(
+        self, call: Call, queue: QueueKey = None, counts: Counts | None = None
+    ) -> Iterator[None]:
+        """Count the block as `call`, keep other callers out of its queue, and explain a failure."""
         if self._failure is not None:
-            raise type(self._failure)(f"{call} was refused: {self._failure}")
-        entry = self._active[lane] = self._roll.begin(call, lane)
+            raise failed_earlier(self._failure)
+        if self._callers.setdefault(queue, call) is not call:
+            # The first caller leaves the group. This may be a signal handler in the midst of it.
+            self._intrusion = CommError(
+                f"two threads of {self.group.describe([self.rank])} were in one communicator at "
+                f"once ({call}): give each its own, with split"
+            )
+            raise CommError(str(self._intrusion))
+        entry = self._active[queue] = self._detector.begin(call, queue)
         try:
-            if self._roll.alarm:
-                raise LinkError("another rank has failed")
+            if self._detector.alarm or self._intrusion:
+                raise _Hopeless
+            if self.capabilities.compares_calls:
+                compare(self.group, self._exchange, call, entry.number, counts)
             yield
-        except (LinkError, CommError) as cause:
-            raise self._end(CommError(str(cause)), partial(self._roll.fail, entry, cause)) from None
-        except BaseException as cause:
-            failure = CommError(f"{entry}, was interrupted by {cause!r}")
-            self._end(failure, partial(self._roll.leave, "interrupted"))
+            if self._intrusion:  # which thread's call has met which of the peers' is unknown
+                raise _Hopeless
+        except (_Hopeless, LinkError, CommError) as error:
+            leave = partial(self._detector.fail, entry, self._intrusion or self._cause(error))
+            raise self._end(CommError(f"{entry} has failed"), leave) from None
+        except BaseException as error:
+            failure = CommError(f"{entry} was interrupted by {error!r}")
+            self._end(failure, partial(self._detector.leave, "interrupted"))
             raise
         finally:
-            del self._active[lane]
+            del self._active[queue], self._callers[queue]
+
+    def _cause(self, error: Exception) -> CommError | None:
+        """None if `error` only follows from what another rank did."""
+        if isinstance(error, CommError):
+            return error
+        return None if isinstance(error, _Hopeless) or self._detector.alarm else CommError(error)
 
     def _end(self, failure: CommError, leave: Callable[[], CommError | None]) -> CommError:
         """Leave the group, once. Gives the error of every later call: `leave`'s, or `failure`."""
@@ -132,13 +183,25 @@ class NetworkTransport(Transport):
                 try:
                     self._failure = leave() or failure
                 finally:
-                    is_orderly = self._roll.state == "closed"
+                    is_orderly = self._detector.state == "closed"
                     self._release(not is_orderly and not isinstance(self._failure, MismatchError))
             return type(self._failure)(str(self._failure))
 
     def _release(self, stranded: bool) -> None:
-        self._link.close(stranded)
+        self._link.close(stranded=stranded, quiet=self._detector.has_heard_all and not self._active)
         self._kept.clear()
+
+    def _exchange(self, mine: Tensor, queue: QueueKey) -> Tensor:
+        """A comparison's messages, whose labels are the same whatever the call."""
+        if queue is None:
+            stacked = mine.expand(self.size, *mine.shape).clone()
+            sends = [(peer, mine) for peer in self._everyone]
+            self._transfer(sends, list(enumerate(stacked)), label=0)
+            return stacked
+        message = [(queue[1], mine)]
+        sends, receives = (message, []) if queue[0] == "send" else ([], message)
+        self._transfer(sends, receives, queue, label=0)
+        return mine
 
     def _scratch(self, use: str, count: int, dtype: torch.dtype) -> Tensor:
         """For collectives only. The next call with the same `use` may get the same memory."""
@@ -151,24 +214,33 @@ class NetworkTransport(Transport):
                 memory = self._kept[use] = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return memory[:nbytes].view(dtype)
 
-    def _transfer(self, sends: Messages, receives: Messages, lane: Lane = None) -> None:
+    def _transfer(
+        self, sends: Messages, receives: Messages, queue: QueueKey = None, label: int | None = None
+    ) -> None:
         """Messages to this rank itself, and empty ones, are left out."""
-        sends = [(peer, x) for peer, x in sends if peer != self.rank and x.numel()]
-        receives = [(peer, x) for peer, x in receives if peer != self.rank and x.numel()]
+        rank, entry = self.rank, self._active[queue]
+        sends = [(peer, x) for peer, x in sends if peer != rank and x.numel()]
+        receives = [(peer, x) for peer, x in receives if peer != rank and x.numel()]
         if not sends and not receives:
             return
-        deadline = time.monotonic() + self.group.timeout
+        deadline, question = None, _FIRST_QUESTION_SECONDS
 
         def check() -> None:
-            if self._failure is not None:
-                raise LinkError("this rank has left")
+            nonlocal deadline, question
+            deadline = deadline or Deadline(self.group.timeout)
             awaited = {peer for peer, _ in [*sends, *receives]}
-            if self._roll.is_hopeless(self._active[lane], awaited):
-                raise LinkError("another rank has failed")
-            if time.monotonic() > deadline:
-                raise CommTimeoutError(f"it did not finish in {self.group.timeout:g} s")
+            if self._failure or self._intrusion or self._detector.is_hopeless(entry, awaited):
+                raise _Hopeless
+            waited = deadline.seconds - deadline.left
+            if waited >= deadline.seconds:
+                raise CommTimeoutError(f"{entry} timed out after {deadline.seconds:g} s")
+            if waited >= question:
+                question = 2 * waited
+                self._detector.ask(awaited)
 
-        self._link.transfer(sends, receives, int(lane is not None), check)
+        label = digest(entry.call) + entry.number if label is None else label
+        # The lowest bit keeps messages apart from the collective that may run beside them.
+        self._link.transfer(sends, receives, 2 * label + (queue is not None), check)
 
     def _all_reduce(self, src: Tensor, dst: Tensor, op: str) -> None:
         self._all_reduce_among(self._everyone, src, dst, op)
@@ -228,7 +300,7 @@ class NetworkTransport(Transport):
     def _recv(self, x: Tensor, src: int) -> None:
         self._transfer([], [(src, x)], ("recv", src))
 
-    def _meet(self, team: Sequence[int]) -> None:
+    def _barrier(self, team: Sequence[int]) -> None:
         tokens = torch.zeros(self.size, 1, dtype=torch.uint8, device="cpu").unbind()
         sends = [(peer, tokens[self.rank]) for peer in team]
         self._transfer(sends, [(peer, tokens[peer]) for peer in team])

@@ -12,7 +12,7 @@ from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
 from tpcomm.kernels import Weight, cpu, linear
 from tpcomm.sharding import Parts
-from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport, Unusable
+from tpcomm.transports.base import NO_SHORTCUTS, Capabilities, Transport, Unusable, start_together
 from tpcomm.transports.shm.workspace import Workspace
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -40,19 +40,22 @@ def _join(group: Group) -> shm.Team:
         raise ValueError(f"the shm backend takes at most {shm.MAX_RANKS} ranks, not {group.size}")
     names = [group.describe([rank]) for rank in range(group.size)]
     options = (group.rank, names, group.timeout, group.members[group.rank].crowded)
-    team, ticket = None, None
-    for stage, takes_part in ("creating", group.rank == 0), ("opening", group.rank != 0):
-        problem = None
+    teams = []
+
+    def open_team(takes_part: bool, ticket: Any) -> Any:
+        if not takes_part:
+            return None
         try:
-            team = shm.Team(*options, ticket) if takes_part else team
+            teams.append(shm.Team(*options, ticket))
         except CommError as error:
-            problem = f"{names[group.rank]} {error}"
-        replies = group.exchange(f"{stage} shared memory", [team and team.ticket(), problem])
-        if problems := [problem for _, problem in replies if problem]:
-            raise Unusable(problems[0] + (_WHO_MAY_OPEN if "Permission" in problems[0] else ""))
-        ticket = replies[0][0]
-    assert team is not None
-    return team
+            advice = _WHO_MAY_OPEN if "Permission" in str(error) else ""
+            raise Unusable(f"{error}{advice}") from None
+        return teams[0].ticket()
+
+    is_first = group.rank == 0
+    ticket = start_together(group, "creating shared memory", lambda: open_team(is_first, None))[0]
+    start_together(group, "opening shared memory", lambda: open_team(not is_first, ticket))
+    return teams[0]
 
 
 class ShmTransport(Transport):
