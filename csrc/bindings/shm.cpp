@@ -98,6 +98,7 @@ void bind_shm(py::module_ module) {
       .def("all_to_all", &all_to_all, WithoutGil())
       .def("send", &shm::send, WithoutGil())
       .def("recv", &shm::recv, WithoutGil())
+      .def("wait_for_message", &wait_for_message, WithoutGil())
       .def("linear_all_reduce", &linear_all_reduce, WithoutGil())
       .def("all_reduce_add", &all_reduce_add, WithoutGil())
       .def("all_reduce_rms_norm", &all_reduce_rms_norm, WithoutGil())

@@ -11,8 +11,10 @@ import time
 import pytest
 import torch
 
+from tests.launch.command import wait_until
 from tests.llama.tiny import write_checkpoint
 from tests.nccl import host_library
+from tests.ranks import run_fresh
 from tests.transports import backends
 from tests.transports.mpi_pool import ROOT
 from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
@@ -175,3 +177,45 @@ def test_a_pending_receive_does_not_block_generation(ranks, tmp_path):
         return receiving.wait().item()
 
     assert ranks.run(2, body) == [2, 1]
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "hosts"), [("shm", None), ("gloo", None), ("mpi", None), ("gloo", "aab")]
+)
+def test_waiting_for_a_message_consumes_nothing(ranks, tmp_path, backend, hosts, check):
+    def body(comm):
+        has_message = comm.transport_for(torch.ones(1)).wait_for_message
+        if comm.rank > 0:
+            comm.barrier()
+            for length in (3, 0, 1 << 20):
+                comm.send(torch.full((length,), float(comm.rank)), 0)
+            comm.close()
+            return (tmp_path / str(comm.rank)).touch()
+        assert not has_message(1, 0) and not has_message(2, 0.05)
+        comm.barrier()
+        for src in (1, 2):
+            for length in (3, 0, 1 << 20):
+                wait_until(lambda src=src: has_message(src, 0.1))
+                assert has_message(src, 0)
+                assert comm.recv_(torch.zeros(length), src).eq(src).all()
+            wait_until((tmp_path / str(src)).exists)
+            assert not has_message(src, 0.05)
+
+    backends.run(ranks, backend, 3, body, hosts=hosts, check=check)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_waiting_for_a_message_ends_when_its_sender_dies(backend):
+    def body(rank, start):
+        with start() as comm:
+            comm.barrier()
+            if rank == 1:
+                comm.recv_(torch.ones(1), 0)
+                os.kill(os.getpid(), signal.SIGKILL)
+            comm.send(torch.ones(1), 1)
+            assert comm.transport_for(torch.ones(1)).wait_for_message(1, 60)
+            comm.recv_(torch.ones(1), 1)
+
+    outcome = run_fresh(2, body, backend=backend)[0]
+    assert isinstance(outcome.error, PeerLostError), outcome.traceback

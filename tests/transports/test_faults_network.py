@@ -78,10 +78,9 @@ MISMATCHES = {
 }
 
 
-@pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("backend", NETWORKS)
 @pytest.mark.parametrize(("index", "odd_call"), list(enumerate(MISMATCHES)))
-def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call, check):
+def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call):
     faulty = FAULTY[index % 2]
 
     def body(comm):
@@ -97,6 +96,28 @@ def test_a_mismatch_shows_each_ranks_call(ranks, backend, index, odd_call, check
             assert line.startswith(f"  rank {rank} (") and line.endswith(f"#2 {call}")
 
 
+UNCHECKED = {
+    **MISMATCHES,
+    "float32[2, 2]": lambda comm: comm.all_reduce_(torch.ones(2, 2)),
+    "float32[0]": lambda comm: comm.all_reduce_(torch.ones(0)),
+    "float32[1048576]": lambda comm: comm.all_reduce_(torch.ones(1 << 20)),
+}
+
+
+@pytest.mark.parametrize(("backend", "size"), [("gloo", 3), ("hierarchical", 2), ("mpi", 3)])
+def test_without_check_calls_that_differ_move_no_data(ranks, backend, size):
+    def body(world):
+        for text, odd_call in UNCHECKED.items():
+            x = torch.ones(4)
+            with world.split(0) as comm, pytest.raises(MismatchError) as raised:
+                comm.all_reduce_(x) if comm.rank else odd_call(comm)
+                comm.barrier()  # a call that only sends may have returned
+            assert text in str(raised.value) and "all_reduce(float32[4], sum)" in str(raised.value)
+            assert torch.equal(x, torch.ones(4))
+
+    backends.run(ranks, backend, size, body)
+
+
 @pytest.mark.parametrize("backend", NETWORKS)
 def test_all_to_all_counts_that_disagree(ranks, backend):
     def body(comm):
@@ -108,14 +129,15 @@ def test_all_to_all_counts_that_disagree(ranks, backend):
         assert "sends [1, 1, 1] elements and expects [1, 1, 2]" in str(error)
 
 
+@pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("backend", NETWORKS)
-def test_a_receive_that_does_not_match_its_send(ranks, backend):
+def test_a_receive_that_does_not_match_its_send(ranks, backend, check):
     def body(comm):
         if comm.rank == 1:
             return failure(comm, lambda: comm.recv_(torch.ones(5), 0))
         return failure(comm, lambda: [comm.send(torch.ones(4), 1), comm.barrier()])
 
-    for error in backends.run(ranks, backend, 2, body, check=True):
+    for error in backends.run(ranks, backend, 2, body, check=check):
         assert type(error) is MismatchError, error
         assert "send(float32[4], dst=1)" in str(error) and "recv(float32[5], src=0)" in str(error)
 
@@ -350,6 +372,7 @@ def test_shared_memory_and_the_network_word_a_mismatch_alike(ranks):
     calls = [
         *MISMATCHES.values(),
         lambda comm: comm.all_reduce_(torch.ones([1] * 9)),
+        lambda comm: comm.all_to_all(torch.ones(2, 3)),
         lambda comm: comm.all_gather(torch.ones(2, 3, dtype=torch.bool), dim=1),
         lambda comm: comm.reduce_scatter(torch.ones(3).bfloat16(), op="avg"),
     ]

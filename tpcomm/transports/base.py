@@ -140,6 +140,15 @@ class Transport(ABC):
     def close(self) -> None:
         """Returns in bounded time whatever the peers do, and ends calls that are still waiting."""
 
+    def wait_for_message(self, src: int, seconds: float) -> bool:
+        """Whether a `recv` would not have to wait for `src` to begin, after about `seconds` at most.
+
+        It is true once that rank has begun a send, or once `recv` would raise, except that a rank
+        which has closed merely sends nothing. It consumes nothing and fails nothing. Only the
+        thread that would receive may call it. A GPU transport cannot tell, and says True.
+        """
+        return True
+
     def start_comparing(self) -> None:  # noqa: B027
         """Compare all later calls across the ranks, if it can; `capabilities` then says so."""
 

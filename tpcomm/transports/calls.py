@@ -31,6 +31,10 @@ class Call(NamedTuple):
     rank: int | None = None  # the root, or the peer of a message
     parts: Parts | None = None
 
+    @classmethod
+    def of_all_to_all(cls, src: torch.Tensor) -> "Call":
+        return cls("all_to_all", src.dtype, (-1, *src.shape[1:]))  # the ranks' lengths may differ
+
     @property
     def queue(self) -> QueueKey:
         if self.rank is None or self.name == "broadcast":

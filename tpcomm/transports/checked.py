@@ -49,7 +49,7 @@ class CheckedTransport(Transport):
     def all_to_all(
         self, src: Tensor, dst: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
     ) -> None:
-        with self._checked(Call("all_to_all", src.dtype), (send_counts, recv_counts)):
+        with self._checked(Call.of_all_to_all(src), (send_counts, recv_counts)):
             self._inner.all_to_all(src, dst, send_counts, recv_counts)
 
     def send(self, x: Tensor, dst: int) -> None:

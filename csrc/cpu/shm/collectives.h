@@ -28,6 +28,7 @@ void all_to_all(Team& team, const Tensor& src, const Tensor& dst, const Counts& 
 // A send returns once its last parcel is in the mailbox.
 void send(Team& team, const Tensor& x, int dst);
 void recv(Team& team, const Tensor& x, int src);
+bool wait_for_message(Team& team, int src, double seconds);  // see Team::poll
 
 // A new region in which each rank has room for a tensor like `like`, whose data is not used.
 std::shared_ptr<Region> allocate(Team& team, const Tensor& like);

@@ -75,6 +75,10 @@ void Team::require_open() const {
   }
 }
 
+bool Team::has_died(int peer) const {
+  return state(peer).pid.load() != getpid() && !segment_->claimed_by_another_process(peer);
+}
+
 void Team::require_alive(const Wait& wait) {
   // A rank that is gone is the cause of others' failures, so it is named first.
   std::string gone;
@@ -82,7 +86,7 @@ void Team::require_alive(const Wait& wait) {
   for (int peer = wait.first; peer < wait.last; ++peer) {
     if (peer == rank()) continue;
     const std::int64_t pid = state(peer).pid.load();
-    const bool died = pid != getpid() && !segment_->claimed_by_another_process(peer);
+    const bool died = has_died(peer);
     const Status status = state(peer).status.load();
     if (status == Status::kFailed) {
       failed = peer;

@@ -36,6 +36,12 @@ void send(Team& team, const Tensor& x, int dst) {
   });
 }
 
+bool wait_for_message(Team& team, int src, double seconds) {
+  require(src >= 0 && src < team.size() && src != team.rank(), src, " is not another rank");
+  Mailbox& box = mailbox(team, src, team.rank());
+  return team.poll(src, box.sent, box.received.load(std::memory_order_relaxed) + 1, seconds);
+}
+
 void recv(Team& team, const Tensor& x, int src) {
   const Call receiving = signature(team, Kind::kRecv, x, src);
   const Layout& layout = team.layout();

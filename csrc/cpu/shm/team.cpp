@@ -7,6 +7,7 @@
 
 #include <climits>
 #include <cstring>
+#include <thread>
 
 #include "core/errors.h"
 #include "cpu/shm/yielding.h"
@@ -131,12 +132,36 @@ void Team::complete(const Wait& wait) {
   }
 }
 
-void Team::sleep_on(int peer, const Wait& wait) {
+bool Team::poll(int peer, const std::atomic<std::uint64_t>& counter, std::uint64_t goal,
+                double seconds) {
+  if (spin(counter, goal)) return true;
+  const Deadline deadline(seconds);
+  const Call none;
+  const Wait wait{none, peer, peer + 1, [&](int) { return !reached(counter.load(), goal); }};
+  while (wait.pending(peer) && state(rank()).status.load() == Status::kOpen) {
+    const bool died = has_died(peer);  // first: a rank that closed and then exited has not died
+    const Status status = state(peer).status.load();
+    if (status == Status::kFailed || (status == Status::kOpen && died)) break;
+    const std::chrono::duration<double> left(seconds - deadline.elapsed());
+    if (left.count() <= 0) return !wait.pending(peer);
+    const auto nap = left < kPollInterval ? std::chrono::ceil<std::chrono::nanoseconds>(left)
+                                          : std::chrono::nanoseconds(kPollInterval);
+    if (status == Status::kOpen) {
+      sleep_on(peer, wait, nap);
+    } else {
+      std::this_thread::sleep_for(nap);
+    }
+    if (options_.interrupt && wait.pending(peer)) options_.interrupt();
+  }
+  return true;
+}
+
+void Team::sleep_on(int peer, const Wait& wait, std::chrono::nanoseconds longest) {
   RankState& awaited = state(peer);
   const std::uint32_t bell = awaited.bell.load();
   awaited.sleepers.fetch_add(1);
   if (wait.pending(peer) && awaited.status.load() == Status::kOpen) {
-    const timespec limit{0, std::chrono::nanoseconds(kPollInterval).count()};
+    const timespec limit{0, longest.count()};
     syscall(SYS_futex, &awaited.bell, FUTEX_WAIT, bell, &limit, nullptr, 0);
   }
   awaited.sleepers.fetch_sub(1);

@@ -116,6 +116,11 @@ class Team {
   void await(const Call& call, int peer, const std::atomic<std::uint64_t>& counter,
              std::uint64_t goal);
 
+  // Whether `await` would end at once, in a result or an error, after about `seconds` at most. A
+  // peer that has closed does not count. It changes nothing, and throws only if interrupted.
+  bool poll(int peer, const std::atomic<std::uint64_t>& counter, std::uint64_t goal,
+            double seconds);
+
   void fail(Failure failure, const std::string& reason) { fail(failure, reason, rank()); }
   void close();
   void require_open() const;  // throws if this rank has failed or closed
@@ -156,7 +161,8 @@ class Team {
 
   bool spin(const std::atomic<std::uint64_t>& counter, std::uint64_t goal) const;
   void complete(const Wait& wait);
-  void sleep_on(int peer, const Wait& wait);
+  void sleep_on(int peer, const Wait& wait, std::chrono::nanoseconds longest = kPollInterval);
+  bool has_died(int peer) const;
   void ring();
   void require_alive(const Wait& wait);
   void require_arrived(const Wait& wait) const;

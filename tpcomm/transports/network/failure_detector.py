@@ -9,6 +9,7 @@ host may be the rank at fault. No answer means a dead or stopped rank, or a cut 
 import json
 import re
 import threading
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,7 @@ from tpcomm.transports.network.link import NOTE_BYTES, POLL_SECONDS, Link
 
 ANSWER_SECONDS = 2.0  # how long a silent rank is given
 _TEXT_LIMIT = 400  # five texts and the rest of a note fit in NOTE_BYTES
+_HISTORY = 64  # calls of each queue that a rank remembers: small sends let it run ahead
 
 # A rank has one question at a time out to a peer, and sends nothing after its last note.
 Purpose = Literal["question", "answer", "last"]
@@ -47,7 +49,7 @@ class Note(NamedTuple):
     last_call: str  # in any queue
     dead: list[int]  # ranks that it knows to be dead
     # For collectives, its sends to the reader, and its receives from the reader: how many it has
-    # begun, and the text and digest of the last.
+    # begun, and the text and digest of the last. An answer stops at the call that was asked about.
     begun: list[int]
     texts: list[str]
     digests: list[int]
@@ -60,7 +62,7 @@ class FailureDetector:
         self._group = group
         self._link = link
         self._peers = [rank for rank in range(group.size) if rank != group.rank]
-        self._latest: dict[QueueKey, Entry] = {}
+        self._begun: dict[QueueKey, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self._last: Entry | None = None
         self.state: State = "open"
         self._failure: Failure | None = None
@@ -82,10 +84,11 @@ class FailureDetector:
 
     def begin(self, call: Call, queue: QueueKey) -> Entry:
         """Number `call`. After an alarm it will not run, and the peers are not told of it."""
-        before = self._latest.get(queue)
-        entry = Entry(call, queue, before.number + 1 if before else 1)
+        begun = self._begun[queue]
+        entry = Entry(call, queue, begun[-1].number + 1 if begun else 1)
         if not self.alarm:
-            self._last = self._latest[queue] = entry
+            self._last = entry
+            begun.append(entry)
         return entry
 
     def ask(self, peers: Iterable[int]) -> None:
@@ -101,9 +104,21 @@ class FailureDetector:
             status = self._status(peer, entry)
             if status.differs or (status.absent and peer in self._last_notes):
                 return True
-            if peer not in self._last_notes and self._is_dead(peer):
+            if self.is_dead(peer):
                 return True
         return self.alarm
+
+    def is_dead(self, peer: int) -> bool:
+        """Whether `peer` is known to have ended without a last note."""
+        if peer in self._last_notes:
+            return False
+        members = self._group.members
+        # A forked child holds its dead parent's sockets open, so ask the kernel where we can.
+        is_near = members[peer].machine == members[self._group.rank].machine
+        if not (self._link.is_broken(peer) or (is_near and not is_running(members[peer].pid))):
+            return False
+        self._collect()  # it may have left a note just now
+        return peer not in self._last_notes
 
     def fail(self, entry: Entry, cause: CommError | None) -> CommError:
         """Leave because a call cannot finish, and give the error that explains why.
@@ -157,20 +172,9 @@ class FailureDetector:
             failure=Failure(*note.failure) if note.failure else None,
         )
 
-    def _is_dead(self, peer: int) -> bool:
-        members = self._group.members
-        # A forked child holds its dead parent's sockets open, so ask the kernel where we can.
-        is_near = members[peer].machine == members[self._group.rank].machine
-        if not (self._link.is_broken(peer) or (is_near and not is_running(members[peer].pid))):
-            return False
-        self._collect()  # it may have left a note just now
-        return peer not in self._last_notes
-
     def _find_dead(self) -> None:
         self._collect()
-        self._dead.update(
-            [p for p in self._peers if p not in self._last_notes and self._is_dead(p)]
-        )
+        self._dead.update(filter(self.is_dead, self._peers))
 
     def _listen(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
@@ -197,7 +201,12 @@ class FailureDetector:
             return
         if purpose == "last":
             self._told.add(peer)
-        entries = [self._latest.get(queue) for queue in (None, ("send", peer), ("recv", peer))]
+        asked = self._progress[peer].begun if purpose == "answer" else [0, 0, 0]
+        entries = [
+            self._entry(None, asked[0]),
+            self._entry(("send", peer), asked[2]),
+            self._entry(("recv", peer), asked[1]),
+        ]
         failure = self._failure
         note = Note(
             purpose,
@@ -210,6 +219,11 @@ class FailureDetector:
             [digest(entry.call) if entry else 0 for entry in entries],
         )
         self._link.send_note(peer, json.dumps(note).encode().ljust(NOTE_BYTES))
+
+    def _entry(self, queue: QueueKey, number: int) -> Entry | None:
+        """The call of that number if it is remembered; else the latest."""
+        begun = tuple(self._begun.get(queue, ()))  # in one step, since a caller may be adding
+        return next((each for each in begun if each.number == number), begun[-1] if begun else None)
 
 
 def _plain(text: str) -> str:

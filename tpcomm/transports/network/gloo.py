@@ -21,6 +21,7 @@ from tpcomm.transports.network.link import (
     NOTE_TAG,
     NOTES_IN_FLIGHT,
     POLL_SECONDS,
+    SIGNAL_TAG,
     UNUSED_TAG,
     Link,
     LinkError,
@@ -55,11 +56,12 @@ class GlooLink(Link):
         # gloo moves a note only while its `Work` is held, and cannot tell when it has.
         self._notes_sent: dict[int, deque] = defaultdict(lambda: deque(maxlen=NOTES_IN_FLIGHT))
         self._inboxes: dict[int, deque[tuple[bytearray, Any]]] = defaultdict(deque)
+        self._signals: dict[int, tuple[bytearray, Any]] = {}
         self._gloo: Any = None
         try:
             self._gloo = self._connect(group)
             for peer in self._peers * NOTES_IN_FLIGHT:
-                self._expect_note(peer)
+                self._inboxes[peer].append(self._expect(peer, NOTE_TAG, NOTE_BYTES))
             group.exchange("gloo's connections", None)
         except BaseException as error:
             self.close(stranded=True, quiet=False)
@@ -93,7 +95,7 @@ class GlooLink(Link):
         )
 
     def transfer(
-        self, sends: Messages, receives: Messages, label: int, check: Callable[[], None]
+        self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
         gloo = self._gloo
         if gloo is None:
@@ -138,14 +140,23 @@ class GlooLink(Link):
             while inbox and 0 not in inbox[0][0]:
                 notes.append((peer, bytes(inbox.popleft()[0])))
                 with contextlib.suppress(RuntimeError):  # the connection has ended
-                    self._expect_note(peer)
+                    inbox.append(self._expect(peer, NOTE_TAG, NOTE_BYTES))
         return notes
 
-    def _expect_note(self, peer: int) -> None:
-        """gloo's thread fills the memory with no help from ours."""
-        memory = bytearray(NOTE_BYTES)
-        work = self._gloo.recv([torch.frombuffer(memory, dtype=torch.uint8)], peer, NOTE_TAG)
-        self._inboxes[peer].append((memory, work))
+    def take_signal(self, peer: int) -> bool:
+        has_come = peer in self._signals and self._signals[peer][0] != b"\0"
+        if has_come:
+            del self._signals[peer]
+        # If the connection has ended, `is_broken` tells; and a signal that came first still counts.
+        if peer not in self._signals and self._gloo is not None:
+            with contextlib.suppress(RuntimeError):
+                self._signals[peer] = self._expect(peer, SIGNAL_TAG, 1)
+        return has_come
+
+    def _expect(self, peer: int, tag: int, nbytes: int) -> tuple[bytearray, Any]:
+        """Zeroed memory, which gloo's thread fills with no help from ours, and its receive."""
+        memory = bytearray(nbytes)
+        return memory, self._gloo.recv([torch.frombuffer(memory, dtype=torch.uint8)], peer, tag)
 
     def is_broken(self, peer: int) -> bool:
         return self._await_nothing(peer) is None
@@ -168,6 +179,7 @@ class GlooLink(Link):
             waiter.join(POLL_SECONDS)  # one that is inside a message is left behind
         self._notes_sent.clear()
         self._inboxes.clear()
+        self._signals.clear()
         self._gloo = None
 
 

@@ -151,6 +151,14 @@ class HierarchicalTransport(NetworkTransport):
         else:
             super()._recv(x, src)
 
+    def wait_for_message(self, src: int, seconds: float) -> bool:
+        if self._uses_signals(src):
+            return super().wait_for_message(src, seconds)
+        return self._shm.wait_for_message(self._near.index(src), seconds) or self._detector.alarm
+
+    def _uses_signals(self, peer: int) -> bool:
+        return peer not in self._near or self.capabilities.compares_calls
+
     def _barrier(self, team: Sequence[int]) -> None:
         self._shm.barrier()
         if self._place == 0:

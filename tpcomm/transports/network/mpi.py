@@ -1,8 +1,6 @@
 """The transport over MPI, through mpi4py."""
 
 import contextlib
-import os
-import time
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,17 +13,16 @@ from tpcomm.transports.base import Unusable, start_together
 from tpcomm.transports.network.link import (
     NOTE_BYTES,
     NOTE_TAG,
-    POLL_SECONDS,
+    SIGNAL_TAG,
     Link,
     LinkError,
     Messages,
+    poll_until,
 )
 from tpcomm.transports.network.transport import NetworkTransport
 
 # MPI's counts have 32 bits. Pieces much smaller than that show whether data is still flowing.
 PIECE_BYTES = 1 << 20
-_SPIN_SECONDS = 0.002
-_LONGEST_NAP = 0.005
 
 # MPI may go on using the memory of a request that could not be cancelled.
 _abandoned: list[Any] = []
@@ -55,7 +52,7 @@ class MpiLink(Link):
         self._is_clean = True
 
     def transfer(
-        self, sends: Messages, receives: Messages, label: int, check: Callable[[], None]
+        self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
         pieces = []
         try:
@@ -68,7 +65,7 @@ class MpiLink(Link):
                         pieces.append((offset, start([piece, self._mpi.BYTE], peer, tag)))
             for _, request in sorted(pieces, key=lambda piece: piece[0]):
                 if not request.Test():
-                    _wait(request, check)
+                    poll_until(request.Test, check)  # MPI's own waits spin, and ignore signals
         except BaseException as error:
             self._is_clean = False
             _abandoned.append((sends, receives))
@@ -78,6 +75,16 @@ class MpiLink(Link):
             if isinstance(error, self._mpi.Exception):
                 raise LinkError(f"MPI says: {error}") from None
             raise
+
+    def take_signal(self, peer: int) -> bool:
+        try:
+            message = self._comm.Improbe(peer, SIGNAL_TAG) or self._comm.Improbe(peer, SIGNAL_TAG)
+            if not message:  # a probe that finds nothing makes progress, which only the next sees
+                return False
+            message.Recv(bytearray(1))
+        except self._mpi.Exception as error:
+            raise LinkError(f"MPI says: {error}") from None
+        return True
 
     def send_note(self, peer: int, note: bytes) -> None:
         if self._mpi.Is_finalized() or not self._comm:
@@ -111,20 +118,6 @@ class MpiLink(Link):
         else:
             # A new communicator could take over this one's id, and its stray messages with it.
             _abandoned.append(self._notes_sent)
-
-
-def _wait(request: Any, check: Callable[[], None]) -> None:
-    """MPI's own waits spin, and ignore signals."""
-    start = checked = time.monotonic()
-    while not request.Test():
-        now = time.monotonic()
-        if now - start < _SPIN_SECONDS:
-            os.sched_yield()
-            continue
-        if now - checked > POLL_SECONDS:
-            checked = now
-            check()
-        time.sleep(min((now - start) / 32, _LONGEST_NAP))
 
 
 def _start_mpi(group: Group) -> Any:

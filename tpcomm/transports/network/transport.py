@@ -9,6 +9,7 @@ different calls move no data, at no cost to those that agree. They wait, and aft
 """
 
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,12 +28,13 @@ from tpcomm.transports.calls import Call, QueueKey, digest
 from tpcomm.transports.comparison import Counts, compare
 from tpcomm.transports.network.arithmetic import reduce_into
 from tpcomm.transports.network.failure_detector import Entry, FailureDetector
-from tpcomm.transports.network.link import Link, LinkError, Messages
+from tpcomm.transports.network.link import Link, LinkError, Messages, poll_until
 
 CHUNK_BYTES = 16 << 20  # reductions go chunk by chunk, which bounds their scratch memory
 ONE_ROUND_BYTES = 128 << 10  # up to here, sending everything to everyone beats two rounds
 KEPT_BYTES = 256 << 10  # scratch memory from here up is kept: malloc would map it anew each time
 _FIRST_QUESTION_SECONDS = 0.2  # a call that has waited so long asks; then at twice that, and so on
+_LIVENESS_SECONDS = 1.0  # between looks at a silent sender, each of which costs gloo some memory
 
 
 class _Hopeless(Exception):
@@ -53,6 +55,9 @@ class NetworkTransport(Transport):
         self._callers: dict[QueueKey, Call] = {}  # taken in one step, so by one thread only
         self._active: dict[QueueKey, Entry] = {}
         self._intrusion: CommError | None = None  # a second caller came while the first was inside
+        self._signal = torch.ones(1, dtype=torch.uint8, device="cpu")  # goes ahead of each send
+        self._announced: set[int] = set()  # peers whose signal was taken, but not their message
+        self._seen_alive: dict[int, float] = {}
         self._kept: dict[str, Tensor] = {}
         self._ending = threading.RLock()
         self._failure: CommError | None = None
@@ -87,7 +92,7 @@ class NetworkTransport(Transport):
     def all_to_all(
         self, src: Tensor, dst: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
     ) -> None:
-        with self._during(Call("all_to_all", src.dtype), None, (send_counts, recv_counts)):
+        with self._during(Call.of_all_to_all(src), None, (send_counts, recv_counts)):
             result = _landing(dst)
             blocks = _on_host(src).split_with_sizes(send_counts)
             self._all_to_all(blocks, result.split_with_sizes(recv_counts))
@@ -106,6 +111,43 @@ class NetworkTransport(Transport):
     def barrier(self) -> None:
         with self._during(Call("barrier")):
             self._barrier(self._everyone)
+
+    def wait_for_message(self, src: int, seconds: float) -> bool:
+        def is_ready() -> bool:
+            if self._failure or self._detector.alarm or self._is_announced(src):
+                return True
+            if time.monotonic() - self._seen_alive.get(src, 0) > _LIVENESS_SECONDS:
+                if self._detector.is_dead(src):
+                    return True
+                self._seen_alive[src] = time.monotonic()
+            return False
+
+        try:
+            return poll_until(is_ready, lambda: None, seconds)
+        except LinkError:
+            return True
+
+    def _is_announced(self, src: int) -> bool:
+        if src not in self._announced and self._link.take_signal(src):
+            self._announced.add(src)
+        return src in self._announced
+
+    def _uses_signals(self, peer: int) -> bool:
+        """Whether a signal on the link announces each message between this rank and `peer`."""
+        return True
+
+    def _begin_message(self, entry: Entry, direction: str, peer: int) -> None:
+        if direction == "send" and self._uses_signals(peer):
+            signal = [(peer, self._signal)]
+            self._link.transfer(signal, [], None, self._checker(entry, signal, []))
+        elif self._uses_signals(peer):
+            self._is_announced(peer)  # the sender may be waiting for this first look
+
+    def _end_message(self, entry: Entry, direction: str, peer: int) -> None:
+        if direction == "recv" and self._uses_signals(peer):
+            check = self._checker(entry, [], [(peer, self._signal)])
+            poll_until(partial(self._is_announced, peer), check)  # waits only for an empty message
+            self._announced.remove(peer)
 
     def start_comparing(self) -> None:
         self.capabilities = self.capabilities._replace(compares_calls=True)
@@ -154,9 +196,13 @@ class NetworkTransport(Transport):
         try:
             if self._detector.alarm or self._intrusion:
                 raise _Hopeless
+            if queue is not None:
+                self._begin_message(entry, *queue)
             if self.capabilities.compares_calls:
                 compare(self.group, self._exchange, call, entry.number, counts)
             yield
+            if queue is not None:
+                self._end_message(entry, *queue)
             if self._intrusion:  # which thread's call has met which of the peers' is unknown
                 raise _Hopeless
         except (_Hopeless, LinkError, CommError) as error:
@@ -223,6 +269,13 @@ class NetworkTransport(Transport):
         receives = [(peer, x) for peer, x in receives if peer != rank and x.numel()]
         if not sends and not receives:
             return
+        label = digest(entry.call) + entry.number if label is None else label
+        # The lowest bit keeps messages apart from the collective that may run beside them.
+        label = 2 * label + (queue is not None)
+        self._link.transfer(sends, receives, label, self._checker(entry, sends, receives))
+
+    def _checker(self, entry: Entry, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """What a wait for these messages calls now and then. It raises to end the wait."""
         deadline, question = None, _FIRST_QUESTION_SECONDS
 
         def check() -> None:
@@ -238,9 +291,7 @@ class NetworkTransport(Transport):
                 question = 2 * waited
                 self._detector.ask(awaited)
 
-        label = digest(entry.call) + entry.number if label is None else label
-        # The lowest bit keeps messages apart from the collective that may run beside them.
-        self._link.transfer(sends, receives, 2 * label + (queue is not None), check)
+        return check
 
     def _all_reduce(self, src: Tensor, dst: Tensor, op: str) -> None:
         self._all_reduce_among(self._everyone, src, dst, op)

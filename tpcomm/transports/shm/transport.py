@@ -91,6 +91,10 @@ class ShmTransport(Transport):
     def recv(self, x: Tensor, src: int) -> None:
         self._team.recv(x, src)
 
+    def wait_for_message(self, src: int, seconds: float) -> bool:
+        team = self._team
+        return isinstance(team, _Closed) or team.wait_for_message(src, seconds)
+
     def barrier(self) -> None:
         self._team.barrier()
 
