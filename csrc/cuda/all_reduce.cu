@@ -34,6 +34,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 }
 
+// `store(turn, load(turn))` for each turn from 0 to `ranks` - 1. A store might alias the next load,
+// so a plain loop would keep only one load in flight.
+template <class Load, class Store>
+__device__ void copy_for_each_rank(int ranks, Load load, Store store) {
+  Pack packs[kMaxRanks] = {};
+#pragma unroll
+  for (int turn = 0; turn < kMaxRanks; ++turn) {
+    if (turn < ranks) packs[turn] = load(turn);
+  }
+#pragma unroll
+  for (int turn = 0; turn < kMaxRanks; ++turn) {
+    if (turn < ranks) store(turn, packs[turn]);
+  }
+}
+
 // The last slices may reach past the tensor's end, where loads give zero and stores do nothing.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
@@ -44,10 +59,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   Collective collective(link);
 
   for (int i = first_pack(); i < slice; i += pack_stride()) {
-    for (int step = 1; step <= link.size; ++step) {
-      const int owner = collective.peer_after(step);
-      collective.send(owner, i, load_pack(src, link.call.count, owner * slice + i));
-    }
+    const auto owner = [&](int turn) { return collective.peer_after(turn + 1); };
+    copy_for_each_rank(
+        link.size,
+        [&](int turn) { return load_pack(src, link.call.count, owner(turn) * slice + i); },
+        [&](int turn, const Pack& pack) { collective.send(owner(turn), i, pack); });
   }
   collective.meet(0);
   for (int i = first_pack(); i < slice; i += pack_stride()) {
@@ -55,9 +71,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
   collective.meet(1);
   for (int i = first_pack(); i < slice; i += pack_stride()) {
-    for (int owner = 0; owner < link.size; ++owner) {
-      store_pack(dst, link.call.count, owner * slice + i, collective.receive(owner, slice + i));
-    }
+    copy_for_each_rank(
+        link.size, [&](int owner) { return collective.receive(owner, slice + i); },
+        [&](int owner, const Pack& pack) {
+          store_pack(dst, link.call.count, owner * slice + i, pack);
+        });
   }
 }
 
