@@ -17,12 +17,27 @@ Step = Callable[[int], object]  # enqueues a rank's work on the current stream
 
 
 def reserve_queues() -> None:
-    """Before CUDA starts. It has eight hardware queues by default, and of two ranks whose streams
-    share one, the first would wait for a kernel that is queued behind its own."""
+    """Call this before CUDA starts.
+
+    CUDA has eight hardware queues by default. Of two ranks whose streams share one, the first
+    would wait for a kernel that is queued behind its own.
+    """
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 class LocalRanks:
+    """Connected ranks, whose kernels are launched through `peers[rank]`.
+
+    Args:
+        size: How many ranks, up to 8.
+        device: Their GPU, with its index.
+        timeout: The seconds that a kernel waits for another rank's.
+        geometry: By default, a grid that lets all ranks' blocks be resident together.
+
+    Raises:
+        ValueError: The extension was built without nvcc.
+    """
+
     def __init__(
         self,
         size: int,
@@ -64,10 +79,12 @@ class LocalRanks:
         return lambda: self.run([lambda rank: graphs[rank].replay()])
 
     def synchronize(self) -> None:
+        """Wait for the GPU, then `raise_if_failed`."""
         torch.cuda.synchronize(self.device)
         self.raise_if_failed()
 
     def raise_if_failed(self) -> None:
+        """Raise the `CommError` of the lowest rank whose kernel has failed so far, if any."""
         for peers in self.peers:
             peers.raise_if_failed()
 
