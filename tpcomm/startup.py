@@ -12,6 +12,7 @@ from tpcomm.bootstrap.handshake import Claim, handshake
 from tpcomm.bootstrap.job import Job, checked_place, find_job
 from tpcomm.bootstrap.rendezvous import GivenStore
 from tpcomm.communicator import Communicator
+from tpcomm.kernels import cuda as cuda_kernels
 from tpcomm.registry import offer_default
 from tpcomm.switches import switched_on
 from tpcomm.torch_private import group_named
@@ -191,6 +192,7 @@ def open_job(
         if device.type == "cuda":
             device = devices.local_gpu(group) if device.index is None else device
             torch.cuda.set_device(device)
+            cuda_kernels.check_together(group, device)
         between = "mpi" if job.in_mpi_order else "gloo"
         transports = open_transports(group, BACKENDS[backend], device, check=check, between=between)
         comm = Communicator(device, *transports, check)

@@ -9,6 +9,8 @@ import torch
 
 from tests.peer import cases
 from tpcomm import _C
+from tpcomm.kernels.cuda_check import first_fault
+from tpcomm.kernels.cuda_launcher import Launcher
 from tpcomm.transports.peer.local import LocalRanks, reserve_queues
 
 
@@ -23,4 +25,6 @@ def run(size, device, local_ranks=LocalRanks):
 
 if __name__ == "__main__":
     reserve_queues()
-    run(int(sys.argv[1]) if len(sys.argv) > 1 else 1, torch.device("cuda", 0))
+    gpu = torch.device("cuda", 0)
+    run(int(sys.argv[1]) if len(sys.argv) > 1 else 1, gpu)
+    sys.exit(first_fault(Launcher(gpu), gpu))  # the decode kernels

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tpcomm.kernels import cpu, definitions
+from tpcomm.kernels import cpu, cuda, definitions
 from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
 
-_DEVICES: dict[str, ModuleType] = {"cpu": cpu}
+_DEVICES: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
 
 
 def linear(

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tpcomm._C import cuda
 from tpcomm.errors import CommError
+from tpcomm.kernels.cuda_launcher import DTYPES
 from tpcomm.transports.nccl.transport import NcclTransport
 from tpcomm.transports.peer.connection import require_of_all
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SECONDS = 10.0  # for ranks that have just met, so a longer wait means that signals are lost
 _EPS = 1e-5
 
@@ -32,7 +32,7 @@ class _Trial(NamedTuple):
 def self_check(peers: "cuda.Peers", geometry: "cuda.Geometry", nccl: NcclTransport) -> None:
     """Collective. Raises `Unusable` if a kernel fails or is wrong on any rank."""
     group = nccl.group
-    trials = [trial for dtype in _DTYPES for trial in _Trials(peers, geometry, nccl, dtype)]
+    trials = [trial for dtype in DTYPES for trial in _Trials(peers, geometry, nccl, dtype)]
     nccl.synchronize()
     group.exchange("peer self-check", None)
     peers.set_timeout(min(_SECONDS, group.timeout / 2))
@@ -65,7 +65,7 @@ class _Trials:
         dtype: torch.dtype,
     ) -> None:
         self._peers, self._geometry, self._nccl, self._dtype = peers, geometry, nccl, dtype
-        seed = nccl.rank * len(_DTYPES) + _DTYPES.index(dtype)
+        seed = nccl.rank * len(DTYPES) + DTYPES.index(dtype)
         self._generator = torch.Generator(nccl.device).manual_seed(seed)
 
     def __iter__(self) -> Iterator[_Trial]:

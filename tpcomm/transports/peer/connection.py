@@ -10,6 +10,7 @@ from tpcomm._C import cuda
 from tpcomm.bootstrap.deadline import Deadline, bounded
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError
+from tpcomm.kernels.fallback import first_obstacle
 from tpcomm.transports.base import Unusable
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ _CLOSE_GRACE = 2.0  # seconds for the other ranks to close
 
 
 def require_kernels() -> None:
+    """Raise `ValueError` if the extension was built without nvcc."""
     if not cuda.archs():
         raise ValueError(
             "this build of tpcomm lacks the peer kernels: install nvcc, and reinstall tpcomm "
@@ -32,12 +34,13 @@ def require_of_all(group: Group, stage: str, problem: str | None) -> None:
 
 
 def _raise_first(group: Group, problems: Sequence[str | None]) -> None:
-    for rank, problem in enumerate(problems):
-        if problem is not None:
-            raise Unusable(f"on {group.describe([rank])}, {problem}")
+    if obstacle := first_obstacle(group, problems):
+        raise Unusable(obstacle)
 
 
 class Connection:
+    """The peer workspace of the ranks of `group`, of which this one uses `device`."""
+
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group = group
         self._device = device
@@ -45,7 +48,11 @@ class Connection:
         self._open = False
 
     def open(self) -> "tuple[cuda.Peers, cuda.Geometry]":
-        """Collective."""
+        """Collective. This rank's kernels, and the grid and sizes that all ranks share.
+
+        Raises:
+            Unusable: The ranks cannot map each other's memory. `close` must still follow.
+        """
         group = self._group
         if len({member.boot_id for member in group.members}) > 1:
             raise Unusable("the ranks are on several hosts")

@@ -5,7 +5,6 @@ collective starts with a kernel, and ranks that disagree find out whichever way 
 """
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from tpcomm._C import cuda, nccl
 from tpcomm.bootstrap.group import Group
-from tpcomm.kernels import Weight
+from tpcomm.kernels import Weight, fallback
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Unusable
 from tpcomm.transports.nccl.transport import NcclTransport
@@ -23,6 +22,14 @@ from tpcomm.transports.peer.connection import Connection, require_kernels
 
 
 class PeerTransport(NcclTransport):
+    """Takes the arguments of `NcclTransport`, and is made collectively.
+
+    Where the kernels cannot run, rank 0 warns, and the transport is NCCL's in name and in effect.
+
+    Raises:
+        ValueError: The extension was built without nvcc.
+    """
+
     name = "peer"
 
     def __init__(
@@ -47,7 +54,7 @@ class PeerTransport(NcclTransport):
             self._connection.close()
             self.name = "nccl"
             if self.rank == 0:
-                logging.getLogger("tpcomm").warning("tpcomm: using nccl, not peer: %s", obstacle)
+                fallback.warn("nccl", "peer", obstacle)
         else:
             self._monitor.attach(peers)
             self._peers = peers

@@ -1,0 +1,78 @@
+"""The CUDA kernels' self-check must pass honest rounding, and catch a kernel's likely faults."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tpcomm.kernels import Norm, definitions
+from tpcomm.kernels.cuda_check import first_fault
+
+CPU = torch.device("cpu")
+
+
+def fault_with(**replaced):
+    return first_fault(SimpleNamespace(**vars(definitions) | replaced), CPU)
+
+
+def test_the_definitions_pass_in_their_own_precision_and_torchs_generator_is_left_alone():
+    state = torch.get_rng_state()
+    assert fault_with() is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def without_the_last_element(x):
+    return torch.cat([x[..., :-1], torch.zeros_like(x[..., -1:])], dim=-1)
+
+
+def with_one_nan(out):
+    out[-1, -1] = torch.nan
+    return out
+
+
+def attend(qkv, rotary, heads, cache, positions, norms):
+    return definitions.cached_attention(qkv, rotary, heads, cache, positions, norms)
+
+
+def with_a_lost_split(qkv, rotary, heads, cache, *others):
+    lost = cache[:, 1, :, 128:139].clone()
+    cache[:, 1, :, 128:139] = 0
+    out = attend(qkv, rotary, heads, cache, *others)
+    cache[:, 1, :, 128:139] = lost
+    return out
+
+
+FAULTS = {
+    "linear": [
+        lambda x, weight, bias, residual: None,
+        lambda x, weight, bias, residual: definitions.linear(x, weight, None, residual),
+        lambda x, weight, bias, residual: definitions.linear(x, weight, bias),
+        lambda x, *others: definitions.linear(without_the_last_element(x), *others),
+        lambda *operands: with_one_nan(definitions.linear(*operands)),
+    ],
+    "norm_linear": [
+        lambda x, norm, *others: definitions.norm_linear(x, Norm(norm.weight, 0), *others),
+        lambda x, norm, *others: definitions.norm_linear(
+            x, Norm(norm.weight.flip(0), norm.eps), *others
+        ),
+    ],
+    "cached_attention": [
+        lambda qkv, rotary, *others: attend(qkv, rotary.flip(1), *others),
+        lambda qkv, rotary, heads, cache, *others: attend(
+            qkv, rotary, heads, cache.clone(), *others
+        ),
+        lambda qkv, rotary, heads, *others: attend(qkv, rotary, heads._replace(skipped=0), *others),
+        lambda *operands: attend(*operands[:-1], None),
+        with_a_lost_split,
+    ],
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_in_one_dtype_is_caught_and_named(name, dtype):
+    for number, faulty in enumerate(FAULTS[name]):
+
+        def kernel(x, *others, faulty=faulty):
+            return (faulty if x.dtype is dtype else getattr(definitions, name))(x, *others)
+
+        assert str(fault_with(**{name: kernel})).startswith(f"{name} of {dtype}["), number
