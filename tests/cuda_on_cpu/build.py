@@ -33,7 +33,8 @@ def _require_compiler(flags):
 
 def _build(name, main, flags):
     _require_compiler(flags)
-    sources = {main: [], "product.cpp": ["-Og"], "shim/streams.cpp": [], "shim/memory.cpp": []}
+    sources = {main: [], "product.cpp": ["-Og"], "shim/runtime.cpp": [], "shim/memory.cpp": []}
+    sources["../gpu_sim/core.cpp"] = []
     sources["shim/device.cpp"] = ["-O1", "-fno-sanitize=all"]
     return compiler.built(name, {HERE / path: own for path, own in sources.items()}, FLAGS + flags)
 

@@ -41,7 +41,7 @@ def test_a_graph_outlives_its_communicator():
 
 
 def test_a_new_thread_makes_no_context_on_gpu_0():
-    run("address", "other_gpu", 1)
+    run("address", "other_gpu", ranks=0)  # a rank's streams would be on GPU 0
 
 
 def test_an_absent_rank_is_named_and_outputs_are_nan():

@@ -7,6 +7,7 @@ import os
 from tests import compiler
 
 SOURCES = sorted((compiler.ROOT / "tests/nccl/host").glob("*.cpp"))
+SOURCES += [compiler.ROOT / f"tests/gpu_sim/{name}.cpp" for name in ("core", "driver", "injection")]
 VARIABLE = "TPCOMM_NCCL_LIBRARY"
 
 SUCCESS, SYSTEM_ERROR, REMOTE_ERROR, HANG = 0, 2, 6, -1

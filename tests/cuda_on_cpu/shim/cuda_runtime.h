@@ -1,9 +1,10 @@
 // The part of the CUDA runtime that csrc/cuda uses, on host memory and host threads.
 //
-// A stream is a thread with a queue. The default stream runs work at once, in the caller, which is
-// how the test NCCL library runs too. Device memory is a memfd, so IPC reaches other processes.
+// Streams, events and graphs are those of tests/gpu_sim, but the null stream runs work at once, in
+// the caller, as CPU tensors need. Device memory is a memfd, so IPC reaches other processes.
 #pragma once
 
+#include "../../gpu_sim/core/events.h"
 #include "device.h"
 
 #define CUDART_VERSION 13000
@@ -13,7 +14,6 @@ enum cudaError_t {
   cudaErrorInvalidValue,
   cudaErrorInsufficientDriver,
   cudaErrorPeerAccessUnsupported,
-  cudaErrorStreamCaptureIsolation,
   cudaErrorStreamCaptureImplicit,
 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
@@ -28,10 +28,7 @@ enum {
 
 namespace shim {
 
-class Stream;
-struct Event;
-using Task = std::function<void()>;
-using Graph = std::vector<Task>;
+using sim::Event, sim::Graph, sim::Stream, sim::Task;
 
 Stream* new_stream();
 void enqueue(Stream* stream, Task task);

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "arithmetic.h"
-#include "driver.h"
+#include "gpu.h"
 #include "mesh.h"
 
 using namespace tpcomm::nccl;

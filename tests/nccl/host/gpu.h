@@ -1,9 +1,10 @@
-// What the stand-in for libnccl needs from the stand-in for the driver.
+// What the stand-in for libnccl needs from the simulated GPUs in tests/gpu_sim.
 #pragma once
 
 #include <functional>
 #include <future>
 
+#include "../../gpu_sim/injection.h"
 #include "control.h"
 
 namespace host {
@@ -12,8 +13,7 @@ using Work = std::shared_future<void>;
 
 [[noreturn]] void misuse(const char* rule);
 
-// Counts a call. Gives the result that was injected for it, or `otherwise`.
-int enter(const char* function, int otherwise = 0);
+using sim::enter;
 
 void require_context();
 

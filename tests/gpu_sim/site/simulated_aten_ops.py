@@ -1,0 +1,48 @@
+"""Loads aten.cpp, and composes the few CUDA ops that have no CPU kernel from ops that have one."""
+
+import ctypes
+import warnings
+
+import torch
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def _last_dims(shape):
+    return list(range(-len(shape), 0))
+
+
+def _fused_rms_norm(x, shape, weight=None, eps=None):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    inverse_rms = (wide.square().mean(_last_dims(shape), keepdim=True) + eps).rsqrt()
+    normed = wide * inverse_rms
+    return (normed if weight is None else normed * weight).to(x.dtype), inverse_rms
+
+
+def _fused_rms_norm_backward(grad, x, shape, inverse_rms, weight, wanted):
+    normed, grad = x * inverse_rms, grad.to(inverse_rms.dtype)
+    scaled = grad if weight is None else grad * weight
+    along_x = (scaled * normed).mean(_last_dims(shape), keepdim=True)
+    grad_x = (inverse_rms * (scaled - normed * along_x)).to(x.dtype)
+    if not wanted[1]:
+        return grad_x, None
+    return grad_x, (grad * normed).reshape(-1, *shape).sum(0).to(weight.dtype)
+
+
+def native_dropout(x, p, train):
+    """The CPU has this op, but it takes no generator, and would ignore the GPU's seed."""
+    kept = 1 if train is False else 1 - p
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(kept)
+    return x * mask * (1 / kept if kept else 0), mask
+
+
+def install(aten_library):
+    ctypes.CDLL(aten_library).simulate_aten_ops()
+    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+        for op in (_fused_rms_norm, _fused_rms_norm_backward, native_dropout):
+            _LIBRARY.impl(op.__name__, op, "CUDA")
+    # Attention then takes its "math" form, which is made of simpler ops.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
