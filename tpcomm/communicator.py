@@ -285,6 +285,19 @@ class Communicator:
             x, lambda dense: transport.recv(dense, src), async_op, queue=queue
         )
 
+    def wait_for_message(self, src: int, seconds: float) -> bool:
+        """Wait until one rank has begun to send a CPU tensor here, and leave it for `recv_`.
+
+        Args:
+            src: Another rank.
+            seconds: How long to wait. It is no error if they pass.
+
+        Returns:
+            Whether `recv_` would start at once: with the message, or with that rank's failure.
+        """
+        self._dispatcher.check_open()
+        return self._dispatcher.cpu.wait_for_message(self._checked_peer("src", src), seconds)
+
     def barrier(self, *, async_op: bool = False) -> Any:
         """Collective. Wait, on the host, until every rank is here.
 

@@ -6,6 +6,7 @@ rest of the package works. The extension looks up `mark_written` and `empty_on_c
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,6 +56,14 @@ assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _asse
 in_dispatch_mode: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", lambda: True)
 in_functorch: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", lambda: True)
 in_jit_trace: Callable[[], bool] = _find("torch:_C._is_tracing", torch.jit.is_tracing)
+
+dispatch_modes: Callable[[], list[object]] = _find(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list
+)
+in_profiler: Callable[[], bool] = _find("torch:_C._autograd._profiler_enabled", lambda: True)
+profiler_span: Callable[[str, list[Tensor]], contextlib.AbstractContextManager] = _find(
+    "torch:_C._profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
+)
 
 _has_dual_level = _find("torch.autograd.forward_ad:_current_level", None) is not None
 
@@ -202,3 +211,27 @@ def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_eval_frame = _find("torch:_C._dynamo.eval_frame", None)
+
+
+def never_compile(function: Any) -> None:
+    """`torch.compiler.disable` in place, which imports no compiler and adds nothing to a call."""
+    function._torchdynamo_disable = True  # for a call from compiled code
+    function._torchdynamo_disable_msg = "it communicates"
+    if _eval_frame is not None:  # for a call from C++ or after a graph break, and all below it
+        skip = _eval_frame._FrameAction.SKIP
+        strategy = _eval_frame._FrameExecStrategy(skip, skip)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+# A finished future of a function's result. C++ code can read its value as a list of tensors, while
+# that of a `torch.futures.Future` is always a Python object.
+typed_future: Callable[[Callable[[], list[Tensor]]], Any] = _find("torch:_C.fork", torch.jit.fork)
+
+
+def is_called_by_ddp() -> bool:
+    """Whether the caller's caller is C++ code inside a backward pass, and no Python hook."""
+    frame = sys._getframe(1).f_back
+    return frame is None or frame.f_code.co_name == "_engine_run_backward"

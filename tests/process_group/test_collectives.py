@@ -232,10 +232,8 @@ def test_bad_calls_are_refused_and_the_group_goes_on(on_backend):
         ]:
             with pytest.raises(ValueError, match=text):
                 call(*arguments)
-        with pytest.raises(ValueError, match="give recv a src"):
-            dist.recv(ones)
-        with pytest.raises(TypeError, match="not sparse"):
-            dist.all_reduce(ones.to_sparse())
+        with pytest.raises(ValueError, match="sparse tensors can only be summed"):
+            dist.all_reduce(ones.to_sparse(), ReduceOp.MAX)
         dist.all_reduce(ones)
         return ones.tolist()
 
@@ -254,16 +252,44 @@ def test_a_mismatch_reaches_the_caller(on_backend, how):
     on_backend(2, body)
 
 
-def test_tags_out_of_order_raise(on_backend):
+def test_ranks_that_differ_in_a_root_or_a_bitwise_op_are_told(on_backend):
     def body(rank):
-        with pytest.raises(tpcomm.CommError, match="tag 1" if rank else None):
-            if rank == 0:
-                dist.send(torch.ones(1), 1, tag=1)
-                dist.barrier()
-            else:
-                dist.recv(torch.ones(1), 0, tag=2)
+        x = torch.ones(2, dtype=torch.int32)
+        with pytest.raises(tpcomm.MismatchError, match="different roots of reduce: 0 and 1"):
+            dist.reduce(x, rank)
+        with pytest.raises(tpcomm.MismatchError, match="different reduce ops"):
+            dist.all_reduce(x, [ReduceOp.BAND, ReduceOp.BOR][rank])
 
     on_backend(2, body)
+
+
+def test_equal_counts_in_other_shapes_and_the_bare_overloads(on_backend):
+    def body(rank):
+        group, x = dist.group.WORLD, torch.full([(), (1,)][rank], rank + 1.0)
+        group.allreduce(x).wait()
+        group.allreduce(x := x + rank, ReduceOp.MAX).wait()
+        y = drawn(rank, 2, 3) if rank else torch.zeros(2, 3).t()
+        group.broadcast(y, 1).wait()
+        group.allgather(both := [torch.zeros(1), torch.zeros(1)], x.reshape(1) + rank).wait()
+        return torch.cat(both).tolist(), y.flatten().tolist()
+
+    assert on_backend(2, body) == [([4, 5], drawn(1, 6).tolist())] * 2
+
+
+@both_ways
+def test_sparse_sums_and_coalesced_gathers(on_backend, async_op):
+    def rows(rank):
+        return drawn(rank, 6, 2) * (torch.arange(6) % 3 < rank)[:, None]
+
+    def body(rank):
+        call, total = caller(async_op), rows(rank).to_sparse(1)
+        call(dist.all_reduce, total)
+        assert_close(total.to_dense(), sum(map(rows, RANKS)))
+        gathered = [[torch.empty(2), torch.empty(3, 1)] for _ in RANKS]
+        call(dist.all_gather_coalesced, gathered, [drawn(rank, 2), drawn(rank + 5, 3, 1)])
+        assert_close(gathered, [[drawn(each, 2), drawn(each + 5, 3, 1)] for each in RANKS])
+
+    on_backend(SIZE, body)
 
 
 def test_gloo_still_works_once_the_backend_is_registered(on_backend):

@@ -75,6 +75,49 @@ def test_ddp_with_a_communication_hook(on_backend, expected):
     assert_close(on_backend(2, body), [expected] * 2)
 
 
+def test_ddp_with_the_built_in_fp16_hook(on_backend, expected):
+    def body(rank):
+        model = DistributedDataParallel(fresh_model())
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        return train(model, rank, 2)
+
+    assert_close(on_backend(2, body), [expected] * 2, atol=2e-3, rtol=0)
+
+
+def test_compiled_ddp(on_backend, expected):
+    def body(rank):
+        model = DistributedDataParallel(fresh_model())
+        compiled = torch.compile(model, backend="aot_eager")
+        return train(model, rank, 2, lambda x, y: mse_loss(compiled(x), y).backward())
+
+    assert_close(on_backend(2, body), [expected] * 2)
+
+
+@pytest.mark.parametrize("case", ["changing divisor", "unused parameters", "sparse"])
+def test_ddp_with_uneven_inputs_ends_as_on_gloo(on_backend, case):
+    def trained(rank, group):
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Embedding(9, 6, sparse=case == "sparse"), fresh_model())
+        finds_unused = case == "unused parameters"
+        if finds_unused:
+            plain.unused = nn.Parameter(torch.ones(2))
+        model = DistributedDataParallel(
+            plain, process_group=group, find_unused_parameters=finds_unused
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with model.join(divide_by_initial_world_size=case != "changing divisor"):
+            for step in range(2 + 2 * rank):
+                model(torch.tensor([step, rank + 4])).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return plain.state_dict()
+
+    def body(rank):
+        assert_close(trained(rank, None), trained(rank, dist.new_group(backend="gloo")))
+
+    on_backend(2, body)
+
+
 def test_ddp_names_a_rank_that_has_left(on_backend):
     def body(rank):
         model = DistributedDataParallel(fresh_model())

@@ -4,15 +4,15 @@ Every function takes the tensors that it writes, then those that it only reads.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from tpcomm.agreement import require_same
 from tpcomm.communicator import Communicator
-from tpcomm.errors import MismatchError
 from tpcomm.sharding import Parts
 from tpcomm.transports import operands
 
@@ -36,8 +36,8 @@ class Reduction(NamedTuple):
 
     @classmethod
     def of(cls, op: Any) -> "Reduction":
-        if op.op in _OPS:
-            return cls(_OPS[op.op])
+        if (name := _OPS.get(getattr(op, "op", op))) is not None:
+            return cls(name)
         if op.op == ReduceOp.PREMUL_SUM:
             return cls("sum", op.__getstate__()[1])  # torch 2.11 gives the factor no other way
         raise ValueError(f"the tpcomm backend does not support {op.op}")
@@ -58,29 +58,41 @@ def all_reduce(comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduc
     if _coalesced(comm, "all_reduce", outputs, outputs, how):
         return
     for x in outputs:
-        if how.op.startswith("bitwise"):
-            x.copy_(functools.reduce(getattr(torch, how.op), comm.all_gather(x[None])))
+        if x.is_sparse:
+            with torch.no_grad():
+                _sum_sparse(comm, x, how)
+        elif how.op.startswith("bitwise"):
+            _compare(comm, "reduce ops", how.op)
+            terms = comm.all_gather(x.reshape(1, -1))
+            x.copy_(functools.reduce(getattr(torch, how.op), terms).view(x.shape))
         elif how.scale is None:
-            comm.all_reduce_(x, how.op)
+            _update(x, lambda flat: comm.all_reduce_(flat, how.op))
         else:
-            x.copy_(comm.all_reduce_(how.terms(x)))
+            x.copy_(comm.all_reduce_(how.terms(x).reshape(-1)).view(x.shape))
 
 
 def reduce(
     comm: Communicator, outputs: Tensors, inputs: Tensors, how: Reduction, root: int
 ) -> None:
     if not _coalesced(comm, "reduce", outputs, outputs, how, root):
+        _compare(comm, "roots of reduce", root)
         all_reduce(comm, outputs if comm.rank == root else [x.clone() for x in outputs], (), how)
 
 
 def broadcast(comm: Communicator, outputs: Tensors, inputs: Tensors, root: int) -> None:
     for x in outputs:
-        comm.broadcast_(x, root)
+        _update(x, lambda flat: comm.broadcast_(flat, root))
 
 
 def all_gather(comm: Communicator, outputs: Tensors, inputs: Tensors) -> None:
-    """One output for each rank, of any sizes."""
-    _spread(comm.all_gather(inputs[0].reshape(-1), sizes=_counts(outputs)), outputs)
+    """For each rank in turn, an output for each input. The ranks' sizes may differ."""
+    if len(outputs) != comm.size * len(inputs):
+        raise ValueError(
+            f"gathering {len(inputs)} tensors from {comm.size} ranks does not fill {len(outputs)}"
+        )
+    for index, x in enumerate(inputs):
+        parts = outputs[index :: len(inputs)]
+        _spread(comm.all_gather(x.reshape(-1), sizes=_counts(parts)), parts)
 
 
 def all_gather_whole(comm: Communicator, outputs: Tensors, inputs: Tensors) -> None:
@@ -145,26 +157,47 @@ def scatter(comm: Communicator, outputs: Tensors, inputs: Tensors, root: int) ->
     _spread(comm.all_to_all(x, send_sizes=sent, recv_sizes=received), outputs)
 
 
-# A tag cannot choose among messages, which arrive in order. On the CPU it is checked.
+# On a GPU, as with torch's NCCL backend, messages arrive in order whatever their tags.
 
 
 def send(comm: Communicator, outputs: Tensors, inputs: Tensors, dst: int, tag: int) -> None:
-    if tag and inputs[0].is_cpu:
-        comm.send(torch.tensor(tag, device="cpu"), dst)
     comm.send(inputs[0].reshape(-1), dst)
 
 
-def recv(comm: Communicator, outputs: Tensors, inputs: Tensors, src: int, tag: int) -> None:
+def recv(comm: Communicator, outputs: Tensors, inputs: Tensors, src: int) -> None:
     (out,) = outputs
-    if tag and out.is_cpu and (sent := comm.recv_(torch.tensor(0, device="cpu"), src)) != tag:
-        comm.close()
-        raise MismatchError(
-            f"rank {comm.rank} expects tag {tag} from rank {src}, whose next message has tag "
-            f"{int(sent)}: the tpcomm backend delivers messages in the order of sending"
-        )
-    landing = _landing(out)
-    comm.recv_(landing, src)
-    _deliver(landing, out)
+    _deliver(comm.recv_(_landing(out), src), out)
+
+
+def _compare(comm: Communicator, name: str, fact: object) -> None:
+    """For a call that is made of others, which by themselves would not show that `fact` differs."""
+    if comm.capabilities.compares_calls:
+        require_same(comm, {name: fact}, "every rank must make the same calls in the same order")
+
+
+def _flat(x: Tensor) -> Tensor:
+    """A view of `x` with one dimension, since torch's ranks need only have equal counts."""
+    return x if x.ndim == 1 else x.view(-1)
+
+
+def _update(x: Tensor, update: Callable[[Tensor], object]) -> None:
+    if x.is_contiguous():
+        update(_flat(x))
+    else:
+        operands.check_writable(x)
+        update(copy := _flat(x.contiguous()))
+        _deliver(copy, x)
+
+
+def _sum_sparse(comm: Communicator, x: Tensor, how: Reduction) -> None:
+    if how != Reduction():
+        raise ValueError("sparse tensors can only be summed")
+    own = x.coalesce()
+    indices, values = own.indices(), own.values()
+    _compare(comm, "sparse shapes", (tuple(x.shape), x.sparse_dim()))
+    counts = comm.all_gather(torch.tensor([len(values)], device=x.device)).tolist()
+    parts = comm.all_gather(indices, 1, counts), comm.all_gather(values, 0, counts)
+    x.copy_(torch.sparse_coo_tensor(*parts, x.shape, check_invariants=True).coalesce())
 
 
 def _coalesced(

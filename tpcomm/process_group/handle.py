@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcomm.errors import CommTimeoutError
+from tpcomm.process_group.messages import Inbox, Receive
+from tpcomm.torch_private import is_called_by_ddp, profiler_span, typed_future
 from tpcomm.transports.streams import using_stream
 from tpcomm.work import Work
 
@@ -34,7 +36,8 @@ class Handle(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and concurrent.futures.wait([self._work.future], timeout.total_seconds())[1]:
             raise CommTimeoutError(f"the call is still running after {timeout}")
-        self._work.wait()
+        with profiler_span("tpcomm:wait", []):
+            self._work.wait()
         return True
 
     def is_completed(self) -> bool:
@@ -56,6 +59,9 @@ class Handle(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future:
+        # DDP's built-in FP16_COMPRESS hook cannot read a Python future, so it gets no overlap.
+        if self._outputs and self._outputs[0].dtype is torch.float16 and is_called_by_ddp():
+            return typed_future(self.result)
         gpus: list[Any] = list({x.device for x in self._outputs if x.is_cuda})
         ended: torch.futures.Future = torch.futures.Future(devices=gpus)
         # Only a callback that raises gives the future an error that C++ code, such as DDP's, sees.
@@ -71,6 +77,29 @@ class Handle(dist.Work):
 
         self._work.future.add_done_callback(end)
         return future
+
+
+class ReceiveHandle(Handle):
+    """For a receive on the CPU. As on gloo, its deadline starts when the program waits for it."""
+
+    def __init__(self, inbox: Inbox, receive: Receive, outputs: list[Tensor]) -> None:
+        super().__init__(receive.work, outputs)
+        self._start_deadline = functools.partial(inbox.start_deadline, receive)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not timeout:
+            self._start_deadline()
+        return super().wait(timeout)
+
+    def get_future(self) -> torch.futures.Future:
+        self._start_deadline()
+        return super().get_future()
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self._work.wait()
+
+    _source_rank = source_rank
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Runs a process group's calls in order, on the communicator for their device."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from tpcomm.communicator import Communicator
 from tpcomm.errors import CommError
-from tpcomm.process_group.handle import Finished, Handle
+from tpcomm.process_group import collectives, messages
+from tpcomm.process_group.handle import Finished, Handle, ReceiveHandle
 from tpcomm.startup import join
+from tpcomm.transports import operands
 from tpcomm.transports.calls import QueueKey
 
 
@@ -25,6 +28,10 @@ class Runner:
         self._gpu: Communicator | None = None
         self._joining = threading.Lock()
         self._finished = Finished()
+        self._inbox = messages.Inbox(self._cpu)
+        # Under `join`, DDP keeps only the C++ half of the handle of a one-element sum, from forward
+        # to backward. Without its Python half, that handle's `wait` would never return.
+        self._scalar_handles: deque[Handle] = deque(maxlen=1024)
 
     def run(
         self,
@@ -44,7 +51,26 @@ class Runner:
         work = comm.issue(
             lambda: function(comm, written, read, *args), tensors, is_async, key, optional=optional
         )
-        return Handle(work, list(outputs)) if is_async else self._finished
+        if not is_async:
+            return self._finished
+        handle = Handle(work, list(outputs))
+        if len(tensors) == 1 and tensors[0].numel() == 1:
+            self._scalar_handles.append(handle)
+        return handle
+
+    def send(self, tensors: list[Tensor], dst: int, tag: int) -> dist.Work:
+        function: Any = messages.send if tensors[0].is_cpu else collectives.send
+        return self.run(function, (), tensors, True, dst, tag, key=("send", dst))
+
+    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> dist.Work:
+        if tensors[0].is_cpu:
+            out = _plain(tensors[0])
+            operands.check_tensor(out)
+            operands.check_writable(out)
+            return ReceiveHandle(self._inbox, self._inbox.post(out, src, tag), tensors)
+        if src is None:
+            raise ValueError("only a CPU tensor can be received from any source: give recv a src")
+        return self.run(collectives.recv, tensors, (), True, src, key=("recv", src))
 
     def barrier(self, is_async: bool) -> dist.Work:
         if self._gpu is not None:  # as with NCCL, the host also waits for the GPU's collectives
@@ -53,6 +79,10 @@ class Runner:
 
     def _on(self, device: torch.device) -> Communicator:
         """Opened at first use, since programs often choose their GPU after making the group."""
+        if device.type != "cuda":
+            raise ValueError(
+                f"the tpcomm backend takes CPU and CUDA tensors, not {device.type} ones"
+            )
         with self._joining:
             if self._gpu is None:
                 store, cpu = dist.PrefixStore("gpu", self._store), self._cpu
@@ -70,4 +100,4 @@ def _plain(x: Tensor) -> Tensor:
     """The memory of `x`. As with torch's own backends, autograd does not see it written."""
     if type(x) is not Tensor and hasattr(x, "trigger_wait"):  # a functional collective's result
         x = x.trigger_wait()
-    return x.data
+    return x if x.is_sparse else x.data  # a sparse result replaces the memory of `x` itself
