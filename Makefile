@@ -5,7 +5,8 @@ BIN := $(CURDIR)/.venv/bin
 PIP_OPTIONS := --quiet --no-compile
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint format soak benchmarks gpu-check check-installs check-torch-versions
+.PHONY: demo test lint format soak benchmarks gpu-check check-installs check-torch-versions \
+	check-oldest-transformers
 
 demo: .venv/built
 	$(BIN)/tpcomm generate -n 2 $(ARGS)
@@ -37,6 +38,14 @@ check-installs: .venv/dev
 
 check-torch-versions: .venv/dev
 	$(BIN)/python scripts/check_torch_versions.py $(ARGS)
+
+# The tests of tokenizers and chat templates, on the oldest transformers that pyproject.toml allows.
+OLDEST_TRANSFORMERS = $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+check-oldest-transformers: .venv/dev .venv/built
+	$(BIN)/pip install $(PIP_OPTIONS) --no-deps --upgrade --target .venv/oldest \
+		transformers==$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/generate tests/llama/test_files.py \
+		tests/finetune/test_data.py tests/finetune/test_templates.py $(ARGS)
 
 # Uses the Python and torch that it finds, and no network.
 gpu-check:

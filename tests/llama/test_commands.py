@@ -1,20 +1,17 @@
-"""`tpcomm generate` and `tpcomm bench llama`."""
+"""`tpcomm bench llama`."""
 
 import json
-import re
-import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from tests.launch.command import Command, run_program
-from tests.llama.reference import greedy
+from tests.launch.command import Command
 from tests.llama.tiny import CONFIG, random_weights, write_checkpoint
 from tpcomm.bench import llama, llama_engines, machine
 from tpcomm.cli import app
 from tpcomm.errors import CommError
-from tpcomm.llama import Llama, files
+from tpcomm.llama import Llama
 
 CPU = ("--device", "cpu")
 
@@ -25,63 +22,6 @@ def on_two_ranks(folder, *arguments):
 
 def here(*arguments):
     return CliRunner().invoke(app, [*map(str, arguments), *CPU])
-
-
-def test_generate_streams_the_text_of_transformers(tiny, tiny_reference, tmp_path):
-    tokenizer = files.read_tokenizer(tiny)
-    ids = greedy(tiny_reference, tokenizer.encode("[b]héllo"), 12)
-    options = "--model", tiny, "--prompt", "[b]héllo", "--max-new-tokens", 12
-    done = on_two_ranks(tmp_path, "generate", *options)
-    assert done.status == 0, done.err
-    assert done.out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
-    rates = r"on 2 ranks \(shm, cpu\)\nprefill: 9 tokens at [\d.]+ tokens/s; decode: 11 tokens at"
-    assert re.search(rates, done.err)
-
-
-def test_generate_gives_one_line_for_two_failing_ranks(tmp_path):
-    command = sys.executable, "-m", "tpcomm", "generate", "--model", "nobody/no-such-model"
-    done = run_program(tmp_path, *command, "-n", 2, *CPU, env={"HF_HUB_OFFLINE": "1"})
-    assert (done.status, done.out) == (1, "")
-    assert re.fullmatch(r"error: 'nobody/no-such-model' is not a folder.*\n", done.err)
-
-
-def test_chat_applies_the_template_and_shows_only_the_answer(tiny, tiny_reference):
-    tokenizer = files.read_tokenizer(tiny)
-    prompt = tokenizer.encode("<s>user: hi</s><s>assistant: ")
-    answer = greedy(tiny_reference, prompt, 6)[len(prompt) :]
-    result = here("generate", "--model", tiny, "--chat", "--prompt", "hi", "--max-new-tokens", 6)
-    assert result.stdout == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
-
-
-def test_a_seed_repeats_a_sample(tiny):
-    options = "--model", tiny, "--temperature=1.5", "--top-p=0.9", "--top-k=99", "--dtype=bf16"
-    first, again, other = (here("generate", *options, "--seed", seed) for seed in (1, 1, 2))
-    assert first.stdout == again.stdout != other.stdout
-    assert "in bfloat16" in first.stderr
-
-
-def test_generation_stops_where_the_context_is_full(tiny):
-    result = here("generate", "--model", tiny, "--prompt", "x" * 253, "--ignore-eos")
-    assert result.exit_code == 0 and "context of 256 tokens is full" in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("missing", "options", "message"),
-    [
-        ("model.safetensors", [], "model.safetensors is missing"),
-        ("tokenizer*", [], "tokenizer.json is missing"),
-        (None, ["--prompt", "x" * 256], "256 tokens .* context of 256"),
-        (None, ["--prompt", ""], "at least one token"),
-        (None, ["--prompt", "\udcff"], "utf-8"),
-        (None, ["--top-p", "2"], "top_p"),
-    ],
-)
-def test_bad_input_to_generate_gets_one_line(tmp_path, missing, options, message):
-    for path in write_checkpoint(tmp_path).glob(missing or "nothing"):
-        path.unlink()
-    result = here("generate", "--model", tmp_path, *options)
-    assert (result.exit_code, result.stdout) == (1, "")
-    assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
 
 
 def test_bench_times_every_peer(tmp_path):

@@ -88,6 +88,25 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def write_sentencepiece(folder):
+    """Only `tokenizer.model` and its config, as Llama 2's first checkpoints have."""
+    import sentencepiece
+
+    lines = ["a tide and a bay", "the boat is at the bar", "an able band"]
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=290,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+
+
 def write_checkpoint(folder, *, seed=0, dtype=torch.float32, files=1, **fields):
     """Config, tokenizer and weights, in `files` files. `fields` override CONFIG. Gives `folder`."""
     folder = Path(folder)

@@ -1,6 +1,12 @@
 """`tpcomm generate`: stream text from a Llama that is split over the ranks."""
 
+import contextlib
+import sys
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,16 +15,20 @@ import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from tpcomm.agreement import on_first
 from tpcomm.cli.job import run_job
 from tpcomm.cli.options import Backend, Device, DType, Ranks, Rendezvous, Timeout
 from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.generation import checked_prompts
 from tpcomm.llama.sampling import check_sampling
+from tpcomm.llama.text import Reply, decode, encode_chat
 from tpcomm.startup import DEFAULT_TIMEOUT
+from tpcomm.terminal import PlainConsole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_PROMPT = "Explain in two sentences why the sky is blue."
+_CHARACTERS_PER_TOKEN = 256  # no token is longer, so more text than that cannot fit the context
 
 
 def command(
@@ -29,11 +39,24 @@ def command(
         str | None, typer.Option(help="A branch, tag or commit on the hub.")
     ] = None,
     prompt: Annotated[
-        str | None, typer.Option(help="Text to continue. Without it: a sample question.")
+        list[str] | None,
+        typer.Option(
+            help="Text to continue; - reads stdin. Repeat it for a batch. "
+            "Without it: a sample question."
+        ),
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt through the model's chat template.")
     ] = False,
+    system: Annotated[
+        str | None, typer.Option(help="The chat's system message. It implies --chat.")
+    ] = None,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", help="Hold a conversation: answer each line of stdin.")
+    ] = False,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End a text before this string. It may be repeated.")
+    ] = None,
     max_new_tokens: Annotated[
         int, typer.Option(min=1, help="Fewer if the model stops or its context is full.")
     ] = 128,
@@ -58,63 +81,153 @@ def command(
 
     from tpcomm.llama import files
 
+    given, stops = prompt or [], stop or []
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+
     def body(comm: Communicator) -> None:
         check_sampling(temperature, top_p, top_k)
-        console = Console(stderr=True, quiet=comm.rank != 0, markup=False, highlight=False)
+        _check_texts(given, system, stops, interactive)
+        console = PlainConsole(stderr=True, quiet=comm.rank != 0, soft_wrap=True)
         if comm.rank != 0:
             disable_progress_bars()
         folder = files.find_folder(model, revision)
-        config = files.read_config(folder)
-        tokenizer = files.read_tokenizer(folder)
-        as_chat = chat or (prompt is None and tokenizer.chat_template is not None)
-        ids = _encode(tokenizer, _DEFAULT_PROMPT if prompt is None else prompt, as_chat)
-        checked_prompts([ids], 1, config)  # before the wait for the weights
-        count = min(max_new_tokens, config.max_position_embeddings - len(ids))
+        config, tokenizer = files.read_config(folder), files.read_tokenizer(folder)
+        limit = config.max_position_embeddings * _CHARACTERS_PER_TOKEN
+        texts = [_read_stdin(comm, limit) if each == "-" else each for each in given]
+        has_template = tokenizer.chat_template is not None
+        as_chat = chat or interactive or system is not None or (not texts and has_template)
 
+        def encode(text: str) -> list[int]:
+            if as_chat:
+                return encode_chat(tokenizer, [*opening, {"role": "user", "content": text}])
+            return tokenizer.encode(text, verbose=False)
+
+        # Before the wait for the weights.
+        prompts = checked_prompts(list(map(encode, texts or [_DEFAULT_PROMPT])), 1, config)
         llama = _load(folder, model, dtype, comm, console)
-        if prompt is None and as_chat:
-            console.print(f"> {_DEFAULT_PROMPT}")
-        from transformers import TextStreamer  # slow, so a bad model name does not wait for it
-
-        streamer = TextStreamer(
-            tokenizer, as_chat, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        times = [time.perf_counter()]
-
-        def show(tokens: list[Any]) -> None:
-            if comm.rank == 0:
-                streamer.put(torch.tensor(tokens))
-
-        def on_tokens(tokens: list[int | None]) -> None:
-            times.append(time.perf_counter())
-            show(tokens)
-
-        try:
-            show(ids)
-            options = temperature, top_p, top_k, seed, ignore_eos
-            text = llama.generate(ids, count, *options, on_tokens=on_tokens)
-        finally:
-            if comm.rank == 0:
-                streamer.end()
-        if count < max_new_tokens and len(text) == config.max_position_embeddings:
-            console.print(f"Stopped: the model's context of {len(text)} tokens is full.")
-        console.print(_rates(len(ids), times), soft_wrap=True)
+        generate = partial(llama.generate, **sampling, ignore_eos=ignore_eos)
+        writer = _Writer(llama, tokenizer, generate, max_new_tokens, stops, console)
+        if interactive:
+            _converse(writer, opening, chain(texts, _user_lines(comm, console, limit)))
+            return
+        if not texts:
+            console.print(
+                "No prompt was given, so this answers a sample question. "
+                "Give --prompt TEXT, --prompt - to read stdin, or --interactive."
+                + f"\n> {_DEFAULT_PROMPT}"
+                * as_chat
+            )
+        writer.write(prompts, echo=not as_chat)
 
     run_job(
         body, ranks=ranks, backend=backend, rendezvous=rendezvous, device=device, timeout=timeout
     )
 
 
-def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> list[int]:
-    prompt.encode()  # the tokenizer would call an argument that is not UTF-8 a wrong type
-    if as_chat:
-        if tokenizer.chat_template is None:
-            raise ValueError("this model has no chat template: leave out --chat")
-        message = {"role": "user", "content": prompt}
-        prompt = tokenizer.apply_chat_template(
-            [message], add_generation_prompt=True, tokenize=False
-        )
-    return tokenizer.encode(prompt, add_special_tokens=not as_chat, verbose=False)
+class _AllStopped(Exception):
+    """Ends `generate`. Every rank has the same tokens, so all raise it at the same step."""
+
+
+@dataclass
+class _Writer:
+    """Continues prompts, and prints on rank 0."""
+
+    llama: Llama
+    tokenizer: Any
+    generate: Callable[..., object]
+    max_new_tokens: int
+    stops: list[str]
+    console: Console
+
+    def write(self, prompts: list[list[int]], echo: bool) -> list[str]:
+        """Collective. Gives each reply's text. The first streams, and the others follow it."""
+        context = self.llama.config.max_position_embeddings
+        count = min(self.max_new_tokens, context - max(map(len, prompts)))
+        replies = [Reply(self.tokenizer, self.stops, ids if echo else ()) for ids in prompts]
+        times, counts = [time.perf_counter()], list[int]()
+
+        def on_tokens(tokens: list[int | None]) -> None:
+            times.append(time.perf_counter())
+            running = [(r, t) for r, t in zip(replies, tokens, strict=True) if t is not None]
+            counts.append(sum(not reply.stopped for reply, _ in running))
+            for reply, token in running:
+                reply.add(token)
+            self._print(replies[0].take())
+            if all(reply.stopped for reply, _ in running):
+                raise _AllStopped
+
+        for number, (ids, reply) in enumerate(zip(prompts, replies, strict=True), 1):
+            if len(prompts) > 1:
+                self.console.print(f"--- prompt {number}")
+            self._print(decode(self.tokenizer, ids) if echo else "")
+            try:
+                if number == 1:
+                    with contextlib.suppress(_AllStopped):
+                        self.generate(prompts, count, on_tokens=on_tokens)
+            finally:
+                self._print(reply.take(is_last=True) + "\n")
+        if len(counts) == count < self.max_new_tokens:
+            self.console.print(f"Stopped: the model's context of {context} tokens is full.")
+        self.console.print(_rates(sum(map(len, prompts)), counts, times))
+        return [reply.text for reply in replies]
+
+    def _print(self, text: str) -> None:
+        if text and self.llama.comm.rank == 0:
+            print(text, end="", flush=True)
+
+
+def _converse(writer: _Writer, opening: list[dict[str, str]], lines: Iterator[str]) -> None:
+    """Collective. Answer each line. The oldest exchanges make room once the context is full."""
+    context = writer.llama.config.max_position_embeddings
+    room = context - min(writer.max_new_tokens, context // 2)  # the rest is for the answer
+    history: list[dict[str, str]] = []
+    for line in lines:
+        messages = [*history, {"role": "user", "content": line}]
+        while len(ids := encode_chat(writer.tokenizer, opening + messages)) > room and messages[1:]:
+            del messages[:2]
+        if len(ids) >= context:
+            writer.console.print(f"Not sent: its {len(ids)} tokens fill the context of {context}.")
+            continue
+        if len(messages) <= len(history):
+            writer.console.print("The context is full, so the oldest messages are forgotten.")
+        (answer,) = writer.write([ids], echo=False)
+        history = [*messages, {"role": "assistant", "content": answer}]
+
+
+def _user_lines(comm: Communicator, console: Console, limit: int) -> Iterator[str]:
+    """Collective. The lines of rank 0's stdin that are not blank, however long the user takes."""
+    console.print("Type a message and Enter. Ctrl-D ends the conversation.")
+    while True:
+        console.print("> ", end="")
+        if not (line := on_first(comm, lambda: _typed(sys.stdin.readline, limit), patient=True)):
+            console.print()
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+def _read_stdin(comm: Communicator, limit: int) -> str:
+    """Collective. All of rank 0's stdin, less the newline at its end."""
+    return on_first(comm, lambda: _typed(sys.stdin.read, limit), patient=True).removesuffix("\n")
+
+
+def _typed(read: Callable[[int], str], limit: int) -> str:
+    if len(text := read(limit + 1)) > limit:
+        raise ValueError(f"stdin has over {limit:,} characters, which cannot fit the context")
+    text.encode()  # as in `_check_texts`
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _check_texts(
+    prompts: list[str], system: str | None, stops: list[str], interactive: bool
+) -> None:
+    for text in (*prompts, *stops, system or ""):
+        text.encode()  # the tokenizer would call an argument that is not UTF-8 a wrong type
+    if prompts.count("-") + interactive > 1:
+        raise ValueError("stdin can be read once: give --prompt - once, and not with --interactive")
+    if "" in stops:
+        raise ValueError("--stop needs at least one character")
 
 
 def _load(
@@ -136,17 +249,15 @@ def _load(
     comm.barrier()  # so that the prefill rate does not count another rank's loading
     ranks = "1 rank" if comm.size == 1 else f"{comm.size} ranks"
     kind = str(llama.dtype).removeprefix("torch.")
-    console.print(
-        f"{name} in {kind} on {ranks} ({comm.backend}, {comm.device.type})", soft_wrap=True
-    )
+    console.print(f"{name} in {kind} on {ranks} ({comm.backend}, {comm.device.type})")
     return llama
 
 
-def _rates(prompt_length: int, times: list[float]) -> str:
-    """`times` holds the start, then when each token was chosen. Prefill gives the first."""
-    phases = [("prefill", prompt_length, times[1] - times[0])]
-    if len(times) > 2:
-        phases.append(("decode", len(times) - 2, times[-1] - times[1]))
+def _rates(prompt_tokens: int, counts: list[int], times: list[float]) -> str:
+    """`counts` has each step's tokens, and `times` the start and each step's end."""
+    phases = [("prefill", prompt_tokens, times[1] - times[0])]  # which gives the first tokens
+    if len(counts) > 1:
+        phases.append(("decode", sum(counts[1:]), times[-1] - times[1]))
     return "; ".join(
         f"{name}: {count} tokens at {count / seconds:.1f} tokens/s"
         for name, count, seconds in phases

@@ -10,6 +10,7 @@ from tpcomm.checkpoint.pretrained import read_json
 from tpcomm.llama.config import LlamaConfig
 
 MAX_CONFIG_BYTES = 2**20
+MAX_TOKENIZER_BYTES = 2**28
 
 
 def find_folder(
@@ -45,13 +46,21 @@ def read_tokenizer(folder: Path) -> Any:
         FileNotFoundError: The folder has none of them.
         ImportError: It has only `tokenizer.model`, and a package that reads it is not installed.
     """
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if not (folder / "tokenizer.json").is_file():
+    definition = folder / "tokenizer.json"
+    if not definition.is_file():
         if (folder / "tokenizer.model").is_file():
             # Without them transformers takes the file for tiktoken's, and advises that.
             import google.protobuf  # noqa: F401
             import sentencepiece  # noqa: F401
         elif not (folder / "vocab.json").is_file():
-            raise FileNotFoundError(f"{folder / 'tokenizer.json'} is missing")
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            raise FileNotFoundError(f"{definition} is missing")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Before 5.22, which Python 3.10 cannot install, transformers believes a byte-level tokenizer
+    # that is labelled as Llama's, and then loses every space.
+    if type(tokenizer).__name__ == "LlamaTokenizer" and definition.is_file():
+        decoder = read_json(definition, MAX_TOKENIZER_BYTES).get("decoder") or {}
+        if decoder.get("type") == "ByteLevel":
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+    return tokenizer

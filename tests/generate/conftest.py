@@ -1,0 +1,1 @@
+from tests.llama.conftest import tiny, tiny_reference  # noqa: F401
