@@ -5,15 +5,28 @@ BIN := $(CURDIR)/.venv/bin
 PIP_OPTIONS := --quiet --no-compile
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint format soak benchmarks gpu-check check-installs check-torch-versions \
-	check-oldest-transformers
+.PHONY: demo test test-slow test-all test-gpu-sim test-torch-suite test-models lint format soak \
+	benchmarks gpu-check check-installs check-torch-versions check-oldest-transformers
 
 demo: .venv/built
 	$(BIN)/tpcomm generate -n 2 $(ARGS)
 
 # More workers than cores, since many tests wait for a deadline.
+PYTEST = PATH="$(BIN):$$PATH" pytest -n 3 --dist loadfile
+
 test: .venv/dev .venv/built
-	PATH="$(BIN):$$PATH" pytest -n 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/dev .venv/built
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
+
+test-torch-suite: .venv/dev .venv/built
+	$(BIN)/python -m tests.torch_suite $(ARGS)
+
+test-models: .venv/dev .venv/built
+	$(BIN)/python -m tests.models.sweep $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

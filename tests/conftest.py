@@ -19,6 +19,16 @@ def ranks():
     pool.stop()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """The cases on the mpi backend need mpirun, and those on two hosts need root."""
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        on_mpi = any(isinstance(value, str) and value == "mpi" for value in values)
+        if on_mpi or item.path.parent.name == "hosts":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -170,9 +170,10 @@ def try_cases(comm, name, calls, attempt, folder):
 
 
 def is_served(function, *arguments, **options):
+    """False for a proper refusal. Any other exception, such as C++'s own, fails the test."""
     try:
         return function(*arguments, **options) is not False
-    except Exception:
+    except (TypeError, ValueError, tpcomm.CommError):
         return False
 
 

@@ -1,36 +1,29 @@
-"""Every example, on two ranks with torchrun's variables."""
+"""Every example, on two ranks under torchrun."""
 
-import os
 import re
-import runpy
-from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.launch.checks import values
-from tests.ranks import free_port, run_fresh
+from tests.launch.command import start_program, torchrun
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def losses(output):
-    return [float(number) for number in re.findall(r"loss (\S+)", output)]
+    return [float(number) for number in re.findall(r"loss\W+([\d.e+-]+)", output)]
 
 
 def output_of(example, size):
-    port = free_port()
-
-    def body(rank, start):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
-        with redirect_stdout(StringIO()) as output:
-            runpy.run_path(str(example), run_name="__main__")
-        return output.getvalue()
-
-    env = {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
-    env["CUDA_VISIBLE_DEVICES"] = ""  # two ranks would need two GPUs
-    return "".join(values(run_fresh(size, body, env=env)))
+    env = {"CUDA_VISIBLE_DEVICES": ""}  # two ranks would need two GPUs
+    with TemporaryDirectory() as folder:
+        words = "env", f"--chdir={folder}", *torchrun(size), example
+        done = start_program(Path(folder), *words, env=env).finish(limit=280)
+    assert done.status == 0, done.err
+    return done.out
 
 
 def check_ddp(output):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from tests.ranks import CONTEXT
+from tests.ranks import CONTEXT, free_port
 from tpcomm.bootstrap.processes import is_running
 
 
@@ -101,3 +101,9 @@ def start_program(folder, *words, env=None):
 
 def run_program(folder, *words, env=None):
     return start_program(folder, *words, env=env).finish()
+
+
+def torchrun(ranks):
+    """The words that start a program on that many ranks of this host."""
+    place = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place]

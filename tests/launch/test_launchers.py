@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.launch import member, raises
-from tests.launch.command import run_program, start_program
+from tests.launch.command import run_program, start_program, torchrun
 from tests.ranks import free_port
 from tests.transports.mpi_pool import MPIRUN, ON_LOOPBACK
 
@@ -17,11 +17,6 @@ needs_mpich = pytest.mark.skipif(not shutil.which("mpirun.mpich"), reason="needs
 pytestmark = pytest.mark.slow
 
 MPICH = ["mpirun.mpich", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1"]
-
-
-def torchrun(ranks):
-    place = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place]
 
 
 def mpirun(ranks):

@@ -9,7 +9,6 @@ set(ENV{TPCOMM_CUDA} 0)
 
 if(SANITIZE)
   add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all -g1)
-  add_compile_options(-fno-sanitize=null)  # slow to compile, and such an access crashes anyway
   add_link_options(-fsanitize=${SANITIZE})
 endif()
 add_subdirectory(../.. tpcomm EXCLUDE_FROM_ALL)

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SOURCES = Path(__file__).parent
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 BUILDS = {
-    "thread": ["-DSANITIZE=thread", "-DTPCOMM_AVX=OFF"],  # all instruction sets synchronise alike
+    "thread": ["-DSANITIZE=thread"],
     "address": ["-DSANITIZE=address,undefined"],
     "aarch64": [
         "-DCMAKE_SYSTEM_NAME=Linux",

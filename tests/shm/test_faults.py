@@ -322,6 +322,7 @@ def test_two_threads_in_one_communicator_are_refused(ranks):
     assert all("two threads" in error for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_cannot_join():
     def body(rank, start):

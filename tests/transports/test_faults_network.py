@@ -324,6 +324,7 @@ except tpcomm.CommTimeoutError as error:
 """
 
 
+@pytest.mark.slow
 def test_after_a_failure_an_mpi_job_ends_although_a_rank_never_finalizes():
     require_mpi()
     command = [*MPIRUN, *ON_LOOPBACK, "-n", "2", sys.executable, "-c", STALL_UNDER_MPIRUN]

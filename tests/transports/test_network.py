@@ -111,6 +111,7 @@ def test_a_message_of_more_than_two_to_the_31_elements(ranks, backend):
     assert backends.run(ranks, backend, 2, body) == [[1, 2, 3, 4, 5]] * 2
 
 
+@pytest.mark.slow
 def test_mpi_without_mpirun_says_so_on_every_rank():
     require_mpi()
     env = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self", "OMPI_MCA_pml": "ob1"}

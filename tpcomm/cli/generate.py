@@ -93,7 +93,7 @@ def command(
             disable_progress_bars()
         folder = files.find_folder(model, revision)
         config, tokenizer = files.read_config(folder), files.read_tokenizer(folder)
-        limit = config.max_position_embeddings * _CHARACTERS_PER_TOKEN
+        limit = config.context_length * _CHARACTERS_PER_TOKEN
         texts = [_read_stdin(comm, limit) if each == "-" else each for each in given]
         has_template = tokenizer.chat_template is not None
         as_chat = chat or interactive or system is not None or (not texts and has_template)
@@ -142,7 +142,7 @@ class _Writer:
 
     def write(self, prompts: list[list[int]], echo: bool) -> list[str]:
         """Collective. Gives each reply's text. The first streams, and the others follow it."""
-        context = self.llama.config.max_position_embeddings
+        context = self.llama.config.context_length
         count = min(self.max_new_tokens, context - max(map(len, prompts)))
         replies = [Reply(self.tokenizer, self.stops, ids if echo else ()) for ids in prompts]
         times, counts = [time.perf_counter()], list[int]()
@@ -179,7 +179,7 @@ class _Writer:
 
 def _converse(writer: _Writer, opening: list[dict[str, str]], lines: Iterator[str]) -> None:
     """Collective. Answer each line. The oldest exchanges make room once the context is full."""
-    context = writer.llama.config.max_position_embeddings
+    context = writer.llama.config.context_length
     room = context - min(writer.max_new_tokens, context // 2)  # the rest is for the answer
     history: list[dict[str, str]] = []
     for line in lines:
