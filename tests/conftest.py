@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.ranks import Ranks
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -44,7 +44,17 @@ def check_transformers_model(output):
     assert 0 < loss < 4  # guessing would give 10.8
 
 
-CHECKS = {"ddp": check_ddp, "mlp": check_mlp, "transformers_model": check_transformers_model}
+def check_lora_trainer(output):
+    first, *_, last, _mean = losses(output)
+    assert last < first - 0.1
+
+
+CHECKS = {
+    "ddp": check_ddp,
+    "lora_trainer": check_lora_trainer,
+    "mlp": check_mlp,
+    "transformers_model": check_transformers_model,
+}
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

@@ -11,6 +11,7 @@ from tpcomm.build import build_info
 from tpcomm.checkpoint import load, save
 from tpcomm.communicator import Communicator
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+from tpcomm.integrations import from_pretrained, prepare
 from tpcomm.nn import (
     GradScaler,
     clip_grad_norm_,
@@ -33,7 +34,7 @@ from tpcomm.ops import (
 from tpcomm.startup import init
 from tpcomm.work import Work
 
-nn.convert.planners.append(integrations.find_planner)
+nn.convert.integrations = integrations
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "all_to_all",
     "build_info",
     "clip_grad_norm_",
+    "from_pretrained",
     "full_state_dict",
     "init",
     "linear_all_reduce",
@@ -61,6 +63,7 @@ __all__ = [
     "load_full_state_dict",
     "nn",
     "parallelize",
+    "prepare",
     "reduce_scatter",
     "save",
     "scatter",

@@ -8,6 +8,7 @@ import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -147,6 +148,42 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+HOOK_KINDS = "forward", "forward_pre", "backward", "backward_pre"
+
+
+def hook_table(module: torch.nn.Module, kind: str) -> dict[int, Any]:
+    """The live table of a module's hooks of one of `HOOK_KINDS`; for "forward_with_kwargs", a table
+    with the keys of those forward hooks that take keywords."""
+    name = "_forward_hooks_with_kwargs" if kind == "forward_with_kwargs" else f"_{kind}_hooks"
+    return _module_attribute(module, name)
+
+
+def share_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Give `target` the table of `source` itself, so that the hooks' handles go on working."""
+    vars(target)["_forward_hooks"] = hook_table(source, "forward")
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters. Unlike `setattr`, it takes any tensor."""
+    return _module_attribute(module, "_parameters")
+
+
+def _module_attribute(module: torch.nn.Module, name: str) -> Any:
+    if not hasattr(module, name):
+        raise NotImplementedError(f"tpcomm cannot shard the modules of torch {torch.__version__}")
+    return getattr(module, name)
+
+
+def forget_compiled_form(module: torch.nn.Module) -> None:
+    """Undo `Module.compile`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` has wrapped, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
 _Handle = _find("torch.utils.hooks:RemovableHandle", None)
 
 
@@ -181,6 +218,22 @@ store_of_group: Callable[[Any], Any] = _find(
     "torch.distributed.distributed_c10d:_get_process_group_store",
     lambda group: group.get_group_store(),
 )
+
+
+_GlooOptions = _find("torch.distributed:ProcessGroupGloo._Options", None)
+
+
+def gloo_options(device: Any, threads: int, timeout: timedelta) -> Any:
+    """The options of a `ProcessGroupGloo`, whose public constructor chooses its own interface."""
+    if _GlooOptions is None:
+        raise RuntimeError(f"tpcomm does not know the gloo of torch {torch.__version__}")
+    options = _GlooOptions()
+    options._devices, options._threads, options._timeout = [device], threads, timeout
+    return options
+
+
+# The module in which asynchronous checkpoints are staged, and its function that drops attributes.
+STAGING_MODULE, STAGING_COPY = "torch.distributed._state_dict_utils", "_create_cpu_state_dict"
 
 
 def _refuse_groups(name: str) -> Any:

@@ -10,11 +10,16 @@ from torch.testing import assert_close
 import tpcomm
 from tests.nn.compare import assert_same_grads
 from tests.ops.compiling import compiled, dynamo_settings
-from tpcomm.integrations.transformers.plans import MODEL_TYPES
 from tpcomm.nn import keep_collectives
 
 IDS = torch.randint(3, 33, (3, 2, 9), generator=torch.Generator().manual_seed(0))
 MASK = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
+MODEL_TYPES = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3_text"]
+MODEL_TYPES += [
+    pytest.param(kind, marks=pytest.mark.slow)
+    for kind in ("gemma", "gemma2", "granite", "ministral", "olmo", "smollm3")
+]
+EVEN = {"num_attention_heads": 6, "num_key_value_heads": 2}
 VARIANTS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": {"num_attention_heads": 5, "num_key_value_heads": 1, "sliding_window": 4},
@@ -104,7 +109,7 @@ def test_save_pretrained_writes_the_unsharded_model(ranks, tmp_path, kind):
         for folder in ("together", f"alone{comm.rank}"):
             loaded = type(whole).from_pretrained(tmp_path / folder)
             assert_close(loaded.state_dict(), whole.state_dict(), rtol=0, atol=0)
-        with pytest.raises(OSError, match="rank 0 could not" if comm.rank else "Not a directory"):
+        with pytest.raises(OSError, match="Not a directory" + ".*on rank 0" * comm.rank):
             model.save_pretrained(tmp_path / "together" / "config.json" / "below")
 
     ranks.run(2, body)
@@ -138,13 +143,9 @@ def test_other_ways_to_run_a_step(ranks, how):
 
 def test_models_that_would_come_out_wrong_are_refused(ranks):
     def body(comm):
-        adapted = tiny("llama")
-        adapted.model.layers[1].mlp.adapter = nn.Linear(2, 2)
         for message, model in {
-            r"Olmo2ForCausalLM \(model type 'olmo2'\) needs a plan": tiny("olmo2"),
             "1 attention heads cannot be split over 2": tiny("mistral", num_attention_heads=1),
-            "resid_pdrop": tiny("phi3", resid_pdrop=0.1, attention_dropout=0.1),
-            "cannot shard model.layers.1.mlp.adapter": adapted,
+            "plan is wrong for model.layers.0.self_attn": tiny("diffllama", **EVEN),
         }.items():
             modules = list(model.modules())
             with pytest.raises(ValueError, match=message):
@@ -154,6 +155,68 @@ def test_models_that_would_come_out_wrong_are_refused(ranks):
     ranks.run(2, body)
 
 
+def test_both_dropouts_keep_the_ranks_together_on_uneven_heads(ranks):
+    def body(comm):
+        model = tpcomm.parallelize(tiny("phi3", resid_pdrop=0.2, attention_dropout=0.2)).train()
+        return [model(IDS[0], labels=IDS[0]).loss.item() for _ in range(3)]
+
+    first, second = ranks.run(2, body)
+    assert first == second and len(set(first)) == 3
+
+
+def test_a_given_plan_gets_the_safe_methods_too(ranks, tmp_path):
+    def body(comm):
+        whole = tiny("llama")
+        model = tpcomm.parallelize(tiny("llama"), whole.tp_plan)
+        assert model.num_parameters() < 0.7 * whole.num_parameters()
+        torch.manual_seed(0)
+        expected = greedy(whole, do_sample=True)
+        torch.manual_seed(comm.rank)
+        assert torch.equal(greedy(model, do_sample=True), expected)
+        model.save_pretrained(tmp_path)
+        assert_close(type(whole).from_pretrained(tmp_path).state_dict(), whole.state_dict())
+
+    ranks.run(2, body)
+
+
+def test_methods_that_need_the_whole_model_work_or_say_what_to_do(ranks):
+    def body(comm):
+        whole, model = tiny("llama"), tpcomm.parallelize(tiny("llama"))
+        options = {"cache_implementation": "static", "prefill_chunk_size": 4}
+        assert torch.equal(greedy(model, **options), greedy(whole, **options))
+        with pytest.raises(ValueError, match=r"call resize_token_embeddings before tpcomm\.para"):
+            model.resize_token_embeddings(40)
+
+    ranks.run(2, body)
+
+
+def test_the_language_model_of_a_multimodal_one_is_split_where_it_stands(ranks):
+    def gemma3():
+        from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        tokens = {"mm_tokens_per_image": 4, "image_token_index": 32}
+        text = tiny("gemma3_text").config.to_dict()
+        torch.manual_seed(0)
+        config = Gemma3Config(text_config=text, vision_config=vision, **tokens)
+        return Gemma3ForConditionalGeneration(config).eval()
+
+    def body(comm):
+        ids = torch.tensor([[5, 32, 32, 32, 32, 7]])
+        inputs = {"input_ids": ids, "pixel_values": torch.linspace(-1, 1, 192).view(1, 3, 8, 8)}
+        expected = gemma3()(**inputs).logits
+        for part in lambda model: model, lambda model: model.model.language_model:
+            model = gemma3()
+            tpcomm.parallelize(part(model))
+            assert model.lm_head.weight is model.get_input_embeddings().weight
+            assert len(model.model.language_model.layers[0].mlp.up_proj.weight) < 23
+            assert_close(model(**inputs).logits, expected)
+
+    ranks.run(2, body)
+
+
+@pytest.mark.slow
 def test_smollm2_runs_and_trains_on_two_ranks(ranks):
     """Its 9 heads and 3 KV heads split as 5 and 4, with the middle KV head shared."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -37,16 +37,18 @@ def lm_loss(model, ids):
     return model(ids, labels=ids).loss
 
 
-def run_launched(ranks, size, body, *args, process_group=False, **init_options):
+def run_launched(ranks, size, body, *args, process_group=False, variables=True, **init_options):
     """`ranks.run`, with torchrun's variables, and afterwards no trace of torch.distributed."""
     port = free_port()
 
     def launched(comm):
         before = dict(os.environ)
-        os.environ.update(RANK=str(comm.rank), LOCAL_RANK=str(comm.rank), WORLD_SIZE=str(size))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        os.environ.update(LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
-        os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+        if variables:
+            os.environ.update(RANK=str(comm.rank), LOCAL_RANK=str(comm.rank), WORLD_SIZE=str(size))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ.update(LOCAL_WORLD_SIZE=str(size))
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+        os.environ.update(CI="true")  # for which TRL sends no telemetry
         try:
             if process_group:
                 dist.init_process_group("gloo" if comm.device.type == "cpu" else "nccl")

@@ -143,14 +143,25 @@ class Weights:
             )
         return _FLOATS[self._dtypes[name]]
 
+    def holds_floats(self, name: str) -> bool:
+        return self._dtypes[name] in _FLOATS
+
     def read_into(self, target: Tensor, name: str, dim: int, start: int) -> None:
         """Fill `target` with the part of the tensor that begins at `start` along `dim`."""
+        if not target.ndim:
+            target.copy_(self.read(name))
+            return
         part = [slice(0, length) for length in target.shape]
         part[dim] = slice(start, start + target.shape[dim])
         first = part[0].start
         for rows in target.split(self._rows_at_once(name)):
             part[0] = slice(first, first := first + len(rows))
             rows.copy_(self._read(name, *part))
+
+    def read(self, name: str) -> Tensor:
+        """The whole tensor."""
+        with _opened(self._paths[name]) as file:
+            return file.get_tensor(name)
 
     def equal(self, name: str, other: str) -> bool:
         if self.shapes[name] != self.shapes[other]:

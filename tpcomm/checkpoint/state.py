@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from tpcomm.communicator import Communicator
 from tpcomm.nn.layout import Layout, layouts, model_comm
 from tpcomm.resolve import CommLike
+from tpcomm.torch_private import uncompiled
 
 
 def communicator_of(model: nn.Module, comm: CommLike) -> Communicator:
@@ -19,7 +20,7 @@ def communicator_of(model: nn.Module, comm: CommLike) -> Communicator:
 class ModelState:
     def __init__(self, model: nn.Module) -> None:
         # torch.compile's wrapper would put its own prefix on every name.
-        self.module: nn.Module = getattr(model, "_orig_mod", model)
+        self.module = uncompiled(model)
         self.entries: dict[str, Any] = self.module.state_dict(keep_vars=True)
         self.names = {parameter: name for name, parameter in self.module.named_parameters()}
         self.parameter_layouts = records = layouts(self.module)

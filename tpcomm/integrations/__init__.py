@@ -1,13 +1,112 @@
 """Support for other libraries. Each module is imported only when its library is in use."""
 
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
 from torch import nn
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn.convert import Planner
+from tpcomm.nn.styles import Plan
+from tpcomm.resolve import CommLike, resolve
+
+Tool = TypeVar("Tool")
 
 
-def find_planner(model: nn.Module, comm: Communicator) -> Planner:
-    """The planner of the library that `model` comes from."""
-    from tpcomm.integrations.transformers.plans import Decoder
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str],
+    *,
+    model_class: Any = None,
+    dtype: torch.dtype | None = None,
+    plan: Plan | None = None,
+    revision: str | None = None,
+    verify: Any = None,
+    comm: CommLike = None,
+) -> Any:
+    """Collective. Load a transformers model, of which each rank reads only its own shard.
 
-    return Decoder(model, comm)
+    Args:
+        name_or_dir: A hub name, or a folder with a config and safetensors weights.
+        model_class: Such as `AutoModel` or `BertModel`. By default, the one that the config names.
+        dtype: By default the config's, or else that of the stored weights.
+        plan, verify: As in `parallelize`. The check runs before any weight is read.
+        revision: A branch, tag or commit on the hub.
+        comm: The ranks that share the model.
+
+    Returns:
+        The parallelized model, in eval mode on the communicator's device.
+
+    Raises:
+        OSError: A file is missing, or cannot be downloaded.
+        ValueError: The model cannot be split, or a tensor is missing, misshapen or quantised.
+    """
+    try:
+        from tpcomm.integrations.transformers.loading import load_sharded
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{error.name} is not installed: pip install 'tpcomm[llama]'") from error
+    return load_sharded(name_or_dir, model_class, dtype, plan, revision, verify, resolve(comm))
+
+
+def prepare(tool: Tool, *, comm: CommLike = None) -> Tool:
+    """Collective over the job. Make a training tool work on a sharded model, in place.
+
+    The ranks that share a model then act as one process, and those processes are data parallel.
+
+    Args:
+        tool: A transformers `Trainer` or a subclass of it, before `train`; or an `Accelerator`,
+            before its own `prepare`.
+        comm: The ranks that share a model. By default, those of the tool's model.
+
+    Returns:
+        `tool`.
+
+    Raises:
+        TypeError: It is neither.
+        ValueError: It is set up in a way that cannot work on shards, which the message names.
+        NotImplementedError: The library's version lacks a method that tpcomm must replace.
+    """
+    given = None if comm is None else resolve(comm)
+    if _is_instance(tool, "transformers.trainer", "Trainer"):
+        from tpcomm.integrations.transformers.trainer import prepare_trainer
+
+        prepare_trainer(tool, given)
+    elif _is_instance(tool, "accelerate.accelerator", "Accelerator"):
+        from tpcomm.integrations.accelerate import prepare_accelerator
+
+        prepare_accelerator(tool, given)
+    else:
+        raise TypeError(f"prepare takes a Trainer or an Accelerator, not a {type(tool).__name__}")
+    return tool
+
+
+def find_planner(model: nn.Module, plan: Plan | None, comm: Communicator) -> Planner | None:
+    """See `nn.convert.Integrations`."""
+    if not _holds(model, "transformers.modeling_utils", "PreTrainedModel"):
+        return None
+    from tpcomm.integrations.transformers.planner import TransformersPlanner
+
+    return TransformersPlanner(model, plan, comm)
+
+
+def without_adapters(
+    model: nn.Module, plan: Plan | None, comm: Communicator
+) -> AbstractContextManager[tuple[nn.Module, Plan | None]]:
+    """See `nn.convert.Integrations`."""
+    has_adapters = _holds(model, "peft.tuners.tuners_utils", "BaseTunerLayer")
+    if not (has_adapters or _is_instance(model, "peft.peft_model", "PeftModel")):
+        return nullcontext((model, plan))
+    from tpcomm.integrations import peft
+
+    return peft.without_adapters(model, plan, comm)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class that has no instances unless its module has been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _holds(model: nn.Module, module: str, name: str) -> bool:
+    return module in sys.modules and any(_is_instance(m, module, name) for m in model.modules())

@@ -6,10 +6,10 @@ from tpcomm.nn.convert import parallelize
 from tpcomm.nn.gradients import sum_gradients
 from tpcomm.nn.layout import Layout, layouts
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tpcomm.nn.plan import Style
 from tpcomm.nn.scaler import GradScaler
 from tpcomm.nn.split import HeadSplit, Split
 from tpcomm.nn.state_dict import full_state_dict, load_full_state_dict
+from tpcomm.nn.styles import Style
 from tpcomm.nn.switch import unguarded
 from tpcomm.nn.vocab import VocabParallelEmbedding, vocab_parallel_cross_entropy
 

@@ -1,54 +1,127 @@
 """`parallelize`: shards a model that was written for one process."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar, cast
 
 from torch import nn
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn import guard
+from tpcomm.nn.dropout import has_dropout, keep_masks_equal
 from tpcomm.nn.layout import model_comm
-from tpcomm.nn.plan import Plan, Sharding
-from tpcomm.nn.replication import share_rng, share_state
+from tpcomm.nn.plan import Sharding
+from tpcomm.nn.replication import share_state
+from tpcomm.nn.styles import Plan
+from tpcomm.nn.verify import verify_plan, verify_suspects
 from tpcomm.resolve import CommLike
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Planner(Protocol):
-    """What a library's integration knows about one of its models."""
+    """What a library's integration knows about a model that is, or holds, one of its models."""
 
-    def plan(self) -> Plan: ...
+    plan: Plan | None
+    draws_randomly: bool  # in training, and without an `nn.Dropout`
 
-    def adapt(self) -> None: ...
+    def check(self) -> str:
+        """Collective. Raise if the plan is wrong. Returns why it could not be run, or ""."""
+
+    def adapt(self) -> None:
+        """Make the library's methods work on the sharded model."""
 
 
-# The hook through which integrations, a layer above this one, supply plans. The package fills it.
-planners: list[Callable[[nn.Module, Communicator], Planner]] = []
+class Integrations(Protocol):
+    """What the layer above this one knows about other libraries."""
+
+    def find_planner(
+        self, model: nn.Module, plan: Plan | None, comm: Communicator
+    ) -> Planner | None:
+        """The planner of the library that `model`, or a model inside it, comes from."""
+
+    def without_adapters(
+        self, model: nn.Module, plan: Plan | None, comm: Communicator
+    ) -> AbstractContextManager[tuple[nn.Module, Plan | None]]:
+        """The plain model and its plan. Afterwards the adapters go back on, and are sharded."""
 
 
-def parallelize(model: Model, plan: Plan | None = None, *, comm: CommLike = None) -> Model:
-    """Collective. Shards `model` in place and returns it. Make its optimizer afterwards.
+integrations = cast(Integrations, None)  # the package sets this hook
 
-    `plan` maps patterns of module names to styles; transformers' decoder models need none. What
-    cannot be sharded is refused by name before anything changes. The weights are rank 0's, and
-    for a model with dropout so is the random state from here on.
+
+def parallelize(
+    model: Model, plan: Plan | None = None, *, verify: Any = None, comm: CommLike = None
+) -> Model:
+    """Collective. Shard `model` in place. Make its optimizer afterwards.
+
+    The weights are rank 0's, and for a model with dropout so is the random state from here on.
+
+    Args:
+        model: Any module, with or without peft's LoRA adapters. It may be on the meta device.
+        plan: Maps patterns of module names to styles. Most transformers models need none.
+        verify: Example inputs (a tensor, a tuple or a dict), or a function of the model that gives
+            a tensor. The output and every gradient are compared before and after sharding. By
+            default a transformers model is checked on random data, and another model gets a
+            warning. False turns both off.
+        comm: The ranks that share the model.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The plan does not fit the model, or changes its results. The message names the
+            module, and the model is as it was.
     """
     comm = model_comm(model, comm)
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"a plan maps name patterns to styles; it is not a {type(plan).__name__}")
     guard.require_same_model(model, comm)
-    planner = None
+    with integrations.without_adapters(model, plan, comm) as (plain, plain_plan):
+        planner = _shard(plain, plain_plan, verify, comm)
+    if has_dropout(model) or (planner is not None and planner.draws_randomly):
+        keep_masks_equal(model, comm)
+    guard.require_same_model(model, comm)
+    guard.protect(plain, comm)
+    return model
+
+
+def _shard(model: nn.Module, plan: Plan | None, verify: Any, comm: Communicator) -> Planner | None:
+    planner = integrations.find_planner(model, plan, comm)
+    plan = plan if planner is None else planner.plan
     if plan is None:
-        planner = planners[0](model, comm)
-        plan = planner.plan()
+        raise ValueError("this model needs a plan: only transformers' models bring their own")
     sharding = Sharding(model, plan, comm)
+    with guard.unguarded():
+        if verify is None or verify is True:
+            _check_unasked(model, sharding, planner, comm, required=verify is True)
+        elif verify is not False:
+            verify_plan(model, plan, verify, comm)
     share_state(model, comm)
-    if any(isinstance(each, nn.modules.dropout._DropoutNd) and each.p for each in model.modules()):
-        share_rng(comm)
     sharding.apply()
     if planner is not None:
         planner.adapt()
-    guard.require_same_model(model, comm)
-    guard.protect(model, comm)
-    return model
+    return planner
+
+
+def _check_unasked(
+    model: nn.Module,
+    sharding: Sharding,
+    planner: Planner | None,
+    comm: Communicator,
+    required: bool,
+) -> None:
+    if comm.size == 1:  # nothing is split
+        return
+    obstacle = "tpcomm does not know its inputs" if planner is None else planner.check()
+    if not obstacle:
+        return
+    message = (
+        f"the plan for this {type(model).__name__} is unchecked ({obstacle}), and a wrong plan can "
+        "give wrong results with no error: pass example inputs as verify=, or verify=False"
+    )
+    if required:
+        raise ValueError(message)
+    verify_suspects(model, sharding.styles, comm)
+    if comm.rank == 0:
+        warnings.warn(message, stacklevel=4)

@@ -4,7 +4,7 @@ The sum is a node of the graph, so it sees one backward's gradient before that i
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tpcomm.ops.collectives import all_reduce, all_reduce_grad
 from tpcomm.ops.library import needs_grad
 from tpcomm.ops.shapes import resized
 from tpcomm.resolve import CommLike, resolve
+from tpcomm.torch_private import parameter_table
 
 
 def synced(parameter: Tensor, layout: Layout, comm: Communicator) -> Tensor:
@@ -65,30 +66,54 @@ def sum_gradients(module: nn.Module, *, comm: CommLike = None) -> nn.Module:
     Returns:
         `module`, changed in place.
     """
-    comm, added = resolve(comm), set()
-    for holder in module.modules():
-        if not recorded_layouts(holder):
-            for name, parameter in holder.named_parameters(recurse=False):
-                record_layout(holder, name, Layout(parameter.shape, sum_grad=True), comm)
-                added.add(holder)
-    # A parent may read a child's weight without calling it, as nn.MultiheadAttention does.
-    for parent in module.modules():
-        if holders := [holder for holder in parent.modules() if holder in added]:
-            _wrap_forward(parent, holders, comm)
+    names = {
+        holder: [name for name, _ in holder.named_parameters(recurse=False)]
+        for holder in module.modules()
+        if not recorded_layouts(holder)
+    }
+    sum_named_gradients(names, [module], resolve(comm))
     return module
 
 
-def sum_own_gradients(holder: nn.Module, names: Iterable[str], comm: Communicator) -> None:
-    """`sum_gradients` for those of a module's own parameters that `names` lists."""
-    for name in names:
-        record_layout(holder, name, Layout(getattr(holder, name).shape, sum_grad=True), comm)
-    _wrap_forward(holder, [holder], comm)
+def sum_named_gradients(
+    names: Mapping[nn.Module, Sequence[str]], roots: Iterable[nn.Module], comm: Communicator
+) -> None:
+    """`sum_gradients` for the parameters that `names` lists, by the module that holds them.
 
-
-def _wrap_forward(module: nn.Module, holders: list[nn.Module], comm: Communicator) -> None:
-    for holder in holders:
+    Any module in `roots` may read a child's weight without calling the child, as
+    `nn.MultiheadAttention` does.
+    """
+    names = {holder: own for holder, own in names.items() if own}
+    for holder, own in names.items():
         vars(holder).setdefault("_tpcomm_synced", {})
-    module.forward = functools.partial(_synced_forward, holders, module.forward, comm)
+        for name in own:
+            record_layout(holder, name, Layout(getattr(holder, name).shape, sum_grad=True), comm)
+    for parent in dict.fromkeys([*names, *(each for root in roots for each in root.modules())]):
+        if holders := [holder for holder in parent.modules() if holder in names]:
+            parent.forward = functools.partial(_synced_forward, holders, parent.forward, comm)
+
+
+def count_once(holder: nn.Module, names: Sequence[str], comm: Communicator) -> None:
+    """Have `forward` see zeros for these parameters, which are terms of a sum, except on rank 0.
+
+    Call it before their gradients are summed.
+    """
+    if names and comm.rank > 0:
+        holder.forward = functools.partial(_zeroed_forward, holder, names, holder.forward)
+
+
+def _zeroed_forward(
+    holder: nn.Module, names: Sequence[str], forward: Callable, /, *args: Any, **kwargs: Any
+) -> Any:
+    slots = parameter_table(holder)
+    originals = {name: slots[name] for name in names}
+    try:
+        for name, parameter in originals.items():
+            slots[name] = parameter * 0  # in the graph, so that this rank joins the gradient's sum
+        return forward(*args, **kwargs)
+    finally:
+        for name, parameter in originals.items():
+            slots[name] = parameter
 
 
 def _synced_forward(
@@ -100,7 +125,7 @@ def _synced_forward(
     replaced = []
     try:
         for holder in holders:
-            slots, views = holder._parameters, holder._tpcomm_synced
+            slots, views = parameter_table(holder), holder._tpcomm_synced
             for name, layout in recorded_layouts(holder).items():
                 parameter = slots[name]
                 # A parent's forward may have replaced it already. FSDP2 may not yet have joined it.

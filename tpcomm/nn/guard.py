@@ -354,8 +354,8 @@ def _compare_modules(
 def _replicated_values(module: nn.Module, rank: int) -> Iterable[tuple[str, Tensor]]:
     """A module's replicated parameters, and the parts of its shards that other ranks share."""
     records = split_layouts(module)
-    for name, parameter in module._parameters.items():
-        if parameter is None or parameter.is_meta:
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.is_meta:
             continue
         if (layout := records.get(name)) is None:
             yield name, parameter

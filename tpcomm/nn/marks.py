@@ -17,6 +17,7 @@ from torch import Tensor
 from tpcomm.nn.layout import Layout
 from tpcomm.nn.shards import blocks, cut_like
 from tpcomm.nn.switch import guard_is_on
+from tpcomm.torch_private import STAGING_COPY, STAGING_MODULE
 
 _HOLDER = "tpcomm_holder"  # (rank, rank count)
 _COPYING = "clone", "contiguous", "cpu", "cuda", "detach", "to", "bfloat16", "float", "half"
@@ -123,7 +124,7 @@ class _Marks:
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__") == "torch.distributed.checkpoint.default_planner":
             return torch.Size(self._layout.shape)
-        if "_create_cpu_state_dict" in _outer_functions(caller):  # its copies have no marks
+        if STAGING_COPY in _outer_functions(caller):  # its copies have no marks
             raise ValueError(
                 "this stager would save each shard as if it were whole: give async_save a "
                 "checkpoint_id, or async_stager=DefaultStager()"
@@ -162,7 +163,7 @@ class _Marks:
 def _outer_functions(frame: Any) -> list[str]:
     """The functions on the stack, as far as it is in the module that stages state dicts."""
     names = []
-    while frame.f_globals.get("__name__") == "torch.distributed._state_dict_utils":
+    while frame.f_globals.get("__name__") == STAGING_MODULE:
         names.append(frame.f_code.co_name)
         frame = frame.f_back
     return names

@@ -21,6 +21,9 @@ class VocabParallelEmbedding(ShardedLayer):
     output is this rank's part along its `sequence_dim`.
     """
 
+    # nn.Embedding's other options, which libraries such as peft read.
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+
     def __init__(
         self,
         num_embeddings: int,

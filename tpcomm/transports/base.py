@@ -141,7 +141,7 @@ class Transport(ABC):
         """Returns in bounded time whatever the peers do, and ends calls that are still waiting."""
 
     def wait_for_message(self, src: int, seconds: float) -> bool:
-        """Whether a `recv` would not have to wait for `src` to begin, after about `seconds` at most.
+        """Whether a `recv` would not have to wait for `src`. It waits about `seconds` for that.
 
         It is true once that rank has begun a send, or once `recv` would raise, except that a rank
         which has closed merely sends nothing. It consumes nothing and fails nothing. Only the

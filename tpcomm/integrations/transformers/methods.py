@@ -4,17 +4,39 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
+from tpcomm.agreement import on_first
 from tpcomm.communicator import Communicator
+from tpcomm.integrations.transformers.private import size_static_caches_lazily
 from tpcomm.nn.replication import share_rng
+from tpcomm.nn.sharded_layer import ShardedLayer
 from tpcomm.nn.state_dict import full_state_dict, require_whole
 
 
 def wrap_methods(model: Any, comm: Communicator) -> None:
-    """Replace `generate` and `save_pretrained` on this instance."""
+    """Replace the methods that need the whole model, on this instance."""
+    size_static_caches_lazily(model)
+    model.resize_token_embeddings = partial(_resize, model, model.resize_token_embeddings, comm)
     if hasattr(model, "generate"):
         model.generate = partial(_generate, model, model.generate, comm)
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = partial(_save, model, model.save_pretrained, comm)
+    wrap_saving(model, full_state_dict, comm)
+
+
+def wrap_saving(model: Any, gather: Callable[..., dict[str, Tensor]], comm: Communicator) -> None:
+    """Make `save_pretrained` collective: rank 0 writes `gather(model, device=...)`."""
+    vars(model)["save_pretrained"] = partial(_save, model, model.save_pretrained, gather, comm)
+
+
+def _resize(model: Any, resize: Callable, comm: Communicator, /, *args: Any, **kwargs: Any) -> Any:
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(isinstance(table, ShardedLayer) for table in tables):
+        raise ValueError(
+            "the vocabulary is split over the ranks: call resize_token_embeddings before "
+            "tpcomm.parallelize, on a model from transformers' own from_pretrained"
+        )
+    share_rng(comm)  # the new rows are drawn
+    return resize(*args, **kwargs)
 
 
 def _generate(
@@ -29,19 +51,16 @@ def _generate(
     return generate(*args, **kwargs)
 
 
-def _save(model: Any, save: Callable, comm: Communicator, /, *args: Any, **kwargs: Any) -> None:
-    """Collective. Rank 0 writes the unsharded weights, where each rank would write its shards."""
+def _save(
+    model: Any, save: Callable, gather: Callable, comm: Communicator, /, *args: Any, **kwargs: Any
+) -> None:
     if kwargs.get("state_dict") is not None:  # the caller has gathered them
         require_whole(model, kwargs["state_dict"])
         save(*args, **kwargs)
         return
-    kwargs["state_dict"] = full_state_dict(model, device="meta" if comm.rank else "cpu")
-    saved = False
-    try:
-        if comm.rank == 0:
-            save(*args, **kwargs)
-        saved = True
-    finally:
-        saved = comm.all_gather_json(saved)[0]
-    if not saved:
-        raise OSError("rank 0 could not save the model, and has raised the cause")
+    kwargs["state_dict"] = gather(model, device="meta" if comm.rank else "cpu")
+
+    def write() -> None:
+        save(*args, **kwargs)
+
+    on_first(comm, write, patient=True)

@@ -1,139 +1,253 @@
-"""The plan for transformers' decoder models, and what their modules need to run on shards.
+"""Turns a transformers model's `tp_plan` into a plan.
 
-transformers is not imported: the caller has brought the model.
+A `tp_plan` says which layers are columns and rows. It knows nothing of heads, leaves out experts,
+and often leaves out the parameters that act on split activations. `Draft` adds these.
 """
 
-from functools import partial
+import re
+from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from transformers import PreTrainedModel
 
 from tpcomm.communicator import Communicator
-from tpcomm.integrations.transformers.heads import fit_heads
-from tpcomm.integrations.transformers.methods import wrap_methods
-from tpcomm.nn.plan import Style
-from tpcomm.nn.sharded_layer import ShardedLayer
-from tpcomm.nn.split import HeadSplit, Split
-from tpcomm.nn.vocab import VocabParallelEmbedding
-from tpcomm.ops.collectives import all_reduce_grad
+from tpcomm.integrations.transformers.experts import expert_styles, is_experts
+from tpcomm.integrations.transformers.vocabulary import vocabulary_styles
+from tpcomm.nn.attention import features, is_conv1d, stored_heads
+from tpcomm.nn.plan import enclosing, exact_names, joined
+from tpcomm.nn.styles import Plan, Style
 
-# A list, since look-alikes are not safe: OLMo 2's q_norm, for one, spans all the heads.
-MODEL_TYPES = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "granite",
-    "llama",
-    "ministral",
-    "mistral",
-    "olmo",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "smollm3",
-)
+# The common names of a module's column layers and of its row layer, for where no plan has them.
+_COMMON = [
+    ("q_proj k_proj v_proj", "o_proj"),
+    ("q_proj k_proj v_proj", "out_proj"),
+    ("q_b_proj kv_b_proj", "o_proj"),
+    ("self.query self.key self.value", "output.dense"),
+    ("attention.query attention.key attention.value", "output.dense"),
+    ("q_attn c_attn", "c_proj"),
+    ("c_attn", "c_proj"),
+    ("gate_proj up_proj", "down_proj"),
+    ("gate_up_proj", "down_proj"),
+    ("up_proj", "down_proj"),
+    ("c_fc", "c_proj"),
+    ("fc1", "fc2"),
+    ("intermediate.dense", "output.dense"),
+]
+_QUERIES = ("q_proj", "query")
+_KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value")
+_FUSED_QKV = ("qkv_proj", "c_attn")
+_ONLY_IN_ATTENTION = (*_QUERIES, *_FUSED_QKV, "kv_b_proj", "query_key_value")
+
+_COLUMNS = ("colwise", "unit_colwise", "packed_colwise")
+_ROWS = ("rowwise", "unit_rowwise")
+# Inside a block these say nothing more than the block does.
+_IMPLIED = ("replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params")
 
 
-class Decoder:
-    """A transformers model, checked to be one whose sharding is known."""
+class Draft:
+    """The plan for `model`, from its own `tp_plan` or from the one that is `given`.
 
-    def __init__(self, model: Any, comm: Communicator) -> None:
-        config: Any = getattr(model, "config", None)
-        kind = getattr(config, "model_type", None)
-        if kind not in MODEL_TYPES:
-            described = f"{type(model).__name__} (model type {kind!r})" if kind else "this model"
-            raise ValueError(
-                f"{described} needs a plan; parallelize has its own only for transformers' "
-                f"{', '.join(MODEL_TYPES)}"
-            )
+    transformers' style names are completed. A `Style`, and tpcomm's own names, stay as they are.
+
+    Attributes:
+        plan: The styles by exact name.
+        any_length: The names in `plan` whose split dimension could have any other length.
+        guessed: Whether the plan rests on nothing but the layers' names.
+    """
+
+    def __init__(self, model: Any, given: Plan | None, comm: Communicator) -> None:
         self._model, self._comm = model, comm
-        self._heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, comm.size)
-        self._attentions, self._mlps = self._blocks("self_attn"), self._blocks("mlp")
-        uneven = config.num_attention_heads % comm.size
-        if uneven and config.attention_dropout and getattr(config, "resid_pdrop", 0):
+        self._by_name: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+        self.any_length: set[str] = set()
+        self.plan = self._shipped() if given is None else self._given(given)
+        self.guessed = given is None and not self.plan
+        if given is None:
+            self._add_common()
+        experts = [path for path in self._paths() if is_experts(self._by_name[path])]
+        experts = [path for path in experts if self._take_experts(path) or given is None]
+        for path in self._paths():
+            self._complete(path)
+        for path in experts:
+            self._add(expert_styles(path, self._by_name, self.plan, comm.size))
+        self._add_vocabulary(asked=given is not None)
+
+    def _paths(self) -> list[str]:
+        """The modules of the language model. The towers for images and sound stay whole."""
+        apart = towers(self._model)
+        return [path for path in self._by_name if apart.isdisjoint([path, *enclosing(path)])]
+
+    def _shipped(self) -> dict[str, str | Style]:
+        shipped, apart = self._model.tp_plan or {}, towers(self._model)
+        names = [*self._by_name, *dict(self._model.named_parameters(remove_duplicate=False))]
+        general = {name: re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names}
+        return {
+            name: shipped.get(name) or shipped[general[name]]
+            for name in names
+            if (name in shipped or general[name] in shipped) and apart.isdisjoint(enclosing(name))
+        }
+
+    def _given(self, given: Plan) -> dict[str, str | Style]:
+        """A `tp_plan` serves all configs of its family, so its own patterns may match nothing."""
+        shipped = self._model.tp_plan or {}
+        names = [*self._by_name, *dict(self._model.named_parameters(remove_duplicate=False))]
+        idle = [p for p in given if p in shipped and not any(fnmatchcase(n, p) for n in names)]
+        return exact_names(self._model, {p: given[p] for p in given if p not in idle})
+
+    def _add(self, styles: dict[str, Style]) -> None:
+        self.plan |= styles
+        self.any_length |= {n for n, s in styles.items() if s.name in ("column", "row", "vocab")}
+
+    def _add_common(self) -> None:
+        found = set()
+        for path in self._paths():
+            for columns, row in _COMMON:
+                styles = {joined(path, name): "colwise" for name in columns.split()}
+                styles[joined(path, row)] = "rowwise"
+                if not all(_is_linear(self._by_name.get(n)) and n not in self.plan for n in styles):
+                    continue
+                if self.guessed or self._splits_simply(path, styles):
+                    self.plan |= styles
+                    found.add(_is_attention(list(styles)))
+        if self.guessed and found != {True, False}:
             raise ValueError(
-                "with heads split unevenly, attention_dropout would put the ranks' random states "
-                "out of step for resid_pdrop: set one of the two to 0"
+                f"{type(self._model).__name__} (model type {self._model.config.model_type!r}) "
+                "needs a plan: it has no tp_plan, and its layers have no common names"
             )
 
-    def _blocks(self, attribute: str) -> dict[str, Any]:
-        modules = self._model.named_modules()
-        blocks = {name: block for name, block in modules if name.endswith(f".{attribute}")}
-        for name, block in blocks.items():
-            if not type(block).__module__.startswith("transformers.models."):
-                raise ValueError(
-                    f"cannot shard {name}: a {type(block).__module__}.{type(block).__name__} "
-                    "is not transformers' own class, so the model needs a plan"
-                )
-        return blocks
+    def _splits_simply(self, path: str, layers: dict[str, str]) -> bool:
+        """A `tp_plan` may leave a module out for a reason: parameters that span its features."""
+        module = self._by_name[path]
+        heads = getattr(getattr(module, "config", None), "num_attention_heads", None)
+        others = [
+            parameter
+            for name, parameter in module.named_parameters(path)
+            if name.rpartition(".")[0] not in layers and "_a_" not in name.removeprefix(path)
+        ]
+        harmless = [(heads,), (getattr(module, "head_dim", None),), (1,), ()]
+        return all(tuple(parameter.shape) in harmless for parameter in others)
 
-    def plan(self) -> dict[str, Style]:
-        plan = {}
-        for blocks, styles in (self._attentions, self._attention), (self._mlps, self._mlp):
-            for path, block in blocks.items():
-                known = styles(block)
-                for name, child in block.named_children():
-                    if name in known:
-                        plan[f"{path}.{name}"] = known[name]
-                    elif list(child.parameters()):
-                        raise ValueError(f"cannot shard {path}.{name}: its role is not known")
-        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        for name, module in self._model.named_modules():
-            if module is embedding:
-                scaled = type(module).__name__.endswith("TextScaledWordEmbedding")
-                plan[name] = _ScaledStyle("vocab") if scaled else Style("vocab")
-            elif module is head:  # the model's own loss and sampling read all the logits
-                plan[name] = Style("column", gather_output=True)
-        return plan
+    def _take_experts(self, path: str) -> bool:
+        """Remove what transformers' names say of an experts module. Whether there was any."""
+        names = [name for name in self.plan if name == path or path in enclosing(name)]
+        if not any(self.plan[name] == "moe_tp_experts" for name in names):
+            return False
+        for name in names:
+            del self.plan[name]
+        return True
 
-    def _attention(self, block: Any) -> dict[str, Style]:
-        query, kv = self._heads.query(block.head_dim), self._heads.kv(block.head_dim)
-        return {
-            "q_proj": Style("column", split=query, sum_input_grad=False),
-            "k_proj": Style("column", split=kv, sum_input_grad=False),
-            "v_proj": Style("column", split=kv, sum_input_grad=False),
-            "qkv_proj": Style("column", split=Split.merged(query, kv, kv), sum_input_grad=False),
-            "o_proj": Style("row", split=query),
-            "q_norm": Style("sum_grad"),
-            "k_norm": Style("sum_grad"),
-        }
+    def _complete(self, path: str) -> None:
+        """Make an attention or an MLP of the module at `path`, if it has columns and one row."""
+        module = self._by_name[path]
+        nested = [name for pair in _COMMON for name in " ".join(pair).split() if "." in name]
+        names = [*(name for name, _ in module.named_children()), *dict.fromkeys(nested)]
+        own = {name: self.plan.get(joined(path, name)) for name in names}
+        own = {n: s for n, s in own.items() if s and _is_linear(self._by_name[joined(path, n)])}
+        gathered = [name for name, style in own.items() if style == "colwise_gather_output"]
+        if gathered in (["qkv_proj"], ["gate_up_proj"]):  # transformers cannot split these by part
+            joins = {"colwise_gather_output": "colwise", "rowwise_split_input": "rowwise"}
+            own = {n: joins.get(s, s) if isinstance(s, str) else s for n, s in own.items()}
+        columns = [name for name, style in own.items() if style in _COLUMNS]
+        rows = [name for name, style in own.items() if style in _ROWS]
+        others = [s for n, s in own.items() if n not in columns + rows and s not in _IMPLIED]
+        if (
+            not columns
+            or len(rows) != 1
+            or others
+            or self.plan.get(path, _IMPLIED[0]) not in _IMPLIED
+        ):
+            return
+        if _is_attention(columns):
+            self._attention(path, columns, rows[0])
+        else:
+            self._mlp(path, columns, rows[0])
 
-    def _mlp(self, block: Any) -> dict[str, Style]:
-        width = Split.even(self._model.config.intermediate_size, self._comm.size)
-        return {
-            "gate_proj": Style("column", split=width, sum_input_grad=False),
-            "up_proj": Style("column", split=width, sum_input_grad=False),
-            "gate_up_proj": Style("column", split=Split.merged(width, width), sum_input_grad=False),
-            "down_proj": Style("row", split=width),
-        }
+    def _mlp(self, path: str, columns: list[str], row: str) -> None:
+        styles = {joined(path, row): Style("row")}
+        for name in (joined(path, column) for column in columns):
+            packed = name.endswith("gate_up_proj") or self.plan[name] == "packed_colwise"
+            styles[name] = Style("column", parts=2) if packed else Style("column")
+        module = self._by_name[path]
+        others = [
+            name
+            for name, _ in module.named_parameters()
+            if name.split(".")[0] not in (*columns, row)
+        ]
+        if all(name.startswith("act") for name in others):  # else it may be a whole layer
+            self._make_block(path)
+            self.plan[path] = Style("block")
+        self._add(styles)
 
-    def adapt(self) -> None:
-        """Once the plan is applied: fit the modules around the parallel layers to this rank."""
-        for block in (*self._attentions.values(), *self._mlps.values()):
-            block.register_forward_pre_hook(partial(_enter_block, self._comm), with_kwargs=True)
-        for block in self._attentions.values():
-            fit_heads(block, self._heads.kv_index(self._comm.rank))
-        wrap_methods(self._model, self._comm)
+    def _attention(self, path: str, columns: list[str], row: str) -> None:
+        module = self._by_name[path]
+        holder = module.get_submodule(columns[0].rpartition(".")[0])  # BERT has one in between
+        if _is_linear(getattr(holder, "q_proj", None)) and "q_proj" not in columns:
+            columns = ["q_proj", *columns]  # latent attention with no compressed queries
+        width = features(module.get_submodule(row))[1]
+        size = getattr(holder, "v_head_dim", None) or getattr(holder, "head_dim", None)
+        heads = stored_heads(holder)
+        if heads is None:
+            heads = width // size if size else holder.config.num_attention_heads
+        last = {name: name.rpartition(".")[2] for name in columns}
+        qkv: Any = [name for name in columns if last[name] in _QUERIES]
+        qkv += [name for name in columns if last[name] in _KEYS_AND_VALUES]
+        options: dict[str, Any] = {"out": row, "heads": heads}
+        if "q_attn" in columns:  # GPT-2's cross-attention, whose c_attn has keys and values
+            raise ValueError(f"cannot shard {path}: its keys and values are fused, but no queries")
+        if columns[0] in _FUSED_QKV:
+            qkv = columns[0]
+        elif keys := [name for name in qkv if last[name] in ("k_proj", "key")]:
+            key_size = getattr(holder, "head_dim", None) or width // heads
+            options["kv_heads"] = features(module.get_submodule(keys[0]))[0] // key_size
+        elif qkv and hasattr(holder, "num_key_value_groups"):  # it uses another layer's keys
+            options["kv_heads"] = heads // holder.num_key_value_groups
+        per_head = [
+            name for name in columns if name not in ([qkv] if isinstance(qkv, str) else qkv)
+        ]
+        for name, parameter in module.named_parameters(recurse=False):
+            if self.plan.get(joined(path, name)) in _COLUMNS or parameter.shape == (heads,):
+                per_head.append(name)
+        for name in (*columns, *per_head, row):
+            self.plan.pop(joined(path, name), None)
+        block = joined(path, columns[0].rpartition(".")[0])
+        self._make_block(block)
+        self.plan[block] = Style("block")
+        self.plan[path] = Style(
+            "attention", qkv=qkv, per_head=per_head, block=block == path, **options
+        )
+
+    def _make_block(self, path: str) -> None:
+        for name in [name for name in self.plan if path in enclosing(name)]:
+            if self.plan[name] in _IMPLIED or name.startswith(joined(path, "indexer.")):
+                del self.plan[name]
+        if joined(path, "indexer") in self._by_name:  # it picks tokens, alike on all ranks
+            self.plan[joined(path, "indexer")] = "replicate"
+
+    def _add_vocabulary(self, asked: bool) -> None:
+        """With a given plan, only the tables that it splits by transformers' names."""
+        tables = ("embedding_rowwise", "embedding_colwise")
+        named = [name for name, style in self.plan.items() if style in tables]
+        styles = vocabulary_styles(self._model, named, also_its_own=not asked, comm=self._comm)
+        for name, style in styles.items():
+            earlier = self.plan.get(name)
+            if earlier is None or earlier in (*tables, "colwise_gather_output", "colwise_rep"):
+                self._add({name: style})
 
 
-def _enter_block(comm: Communicator, block: nn.Module, args: tuple, kwargs: dict) -> tuple:
-    """One all-reduce in backward for all the projections that read a block's input."""
-    if args:
-        return (all_reduce_grad(args[0], comm=comm), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": all_reduce_grad(kwargs["hidden_states"], comm=comm)}
+def towers(model: Any) -> set[str]:
+    """The names of the models inside a multimodal one that are not its language model."""
+    language = {type(model.config), type(model.config.get_text_config())}
+    return {
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, PreTrainedModel)
+        and not any(type(getattr(each, "config", None)) in language for each in module.modules())
+    }
 
 
-class _ScaledEmbedding(VocabParallelEmbedding):
-    """Gemma's embedding."""
-
-    embed_scale: Tensor
-
-    def forward(self, ids: Tensor, **options: Any) -> Tensor:
-        return super().forward(ids, **options) * self.embed_scale.to(self.weight.dtype)
+def _is_linear(module: nn.Module | None) -> bool:
+    return module is not None and (isinstance(module, nn.Linear) or is_conv1d(module))
 
 
-class _ScaledStyle(Style):
-    def _blank(self, module: Any, comm: Communicator) -> ShardedLayer:
-        layer = _ScaledEmbedding._like(module, comm=comm)
-        layer.register_buffer("embed_scale", module.embed_scale, persistent=False)
-        return layer
+def _is_attention(layers: list[str]) -> bool:
+    return any(name.rpartition(".")[2] in _ONLY_IN_ATTENTION for name in layers)

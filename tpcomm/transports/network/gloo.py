@@ -16,6 +16,7 @@ from torch.distributed import PrefixStore, ProcessGroupGloo
 from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, CommTimeoutError
+from tpcomm.torch_private import gloo_options
 from tpcomm.transports.network.link import (
     NOTE_BYTES,
     NOTE_TAG,
@@ -74,12 +75,13 @@ class GlooLink(Link):
 
     def _connect(self, group: Group) -> ProcessGroupGloo:
         prefix = group.exchange("gloo start-up", secrets.token_hex(8))[0]
-        options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         where = {"interface": interface} if interface else {"hostname": group.address}
-        options._devices = [ProcessGroupGloo.create_device(**where, lazy_init=False)]
-        options._threads = 1  # they run gloo's collectives, which are not used
-        options._timeout = timedelta(seconds=min(group.timeout + 10, 1e8))  # for connecting
+        options = gloo_options(
+            ProcessGroupGloo.create_device(**where, lazy_init=False),
+            threads=1,  # they run gloo's collectives, which are not used
+            timeout=timedelta(seconds=min(group.timeout + 10, 1e8)),  # for connecting
+        )
         store = PrefixStore(f"gloo-{prefix}", group.store)
         deadline = Deadline(group.timeout)
 

@@ -1,0 +1,132 @@
+"""`tpcomm.from_pretrained`, against transformers' own."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import tpcomm
+from tests.models.sweep import IDS
+from tests.models.tiny import tiny_model
+from tests.nccl.pools import gpu_ranks
+
+
+def assert_loads_alike(ranks, size, folder, **options):
+    def body(comm):
+        model = tpcomm.from_pretrained(folder, **options)
+        whole = type(model).from_pretrained(folder, dtype=options.get("dtype"))
+        assert not model.training and model.num_parameters() < 0.8 * whole.num_parameters()
+        state = tpcomm.full_state_dict(model, device="cpu")
+        assert_close(state, whole.state_dict(), rtol=0, atol=0)
+        assert_close(dict(model.named_buffers()), dict(whole.named_buffers()), check_device=False)
+        assert len(list(model.parameters())) == len(list(whole.parameters()))  # so, the same ties
+        if model.dtype is torch.float32:
+            logits = model(IDS.to(comm.device)).logits.cpu()
+            assert_close(logits, whole(IDS).logits, rtol=1e-4, atol=1e-4)
+
+    ranks.run(size, body)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "dtype"),
+    [
+        ("llama", 3, None),
+        ("gemma3_text", 2, torch.bfloat16),
+        ("mixtral", 3, None),  # renamed, and stacked from a tensor for each expert
+        ("deepseek_v3", 2, torch.float16),
+        ("gpt_oss", 2, None),
+        ("gpt2", 2, None),
+        ("internlm3", 2, None),
+    ],
+)
+def test_sharded_files_load_as_in_transformers(ranks, tmp_path, kind, size, dtype):
+    tiny_model(kind).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert_loads_alike(ranks, size, tmp_path, dtype=dtype)
+
+
+@pytest.mark.gpu
+def test_the_shards_go_to_the_gpu(tmp_path):
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    assert_loads_alike(gpu_ranks, 2, tmp_path)
+
+
+def edit(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_tied_weight_that_is_stored_twice(ranks, tmp_path, offset):
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(tmp_path)
+    edit(tmp_path, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"] + offset}))
+    assert_loads_alike(ranks, 2, tmp_path)
+
+
+def test_what_it_saves_loads_again(ranks, tmp_path):
+    whole = tiny_model("mixtral")
+    whole.generation_config.max_new_tokens = 7
+    whole.save_pretrained(tmp_path / "first")
+    ranks.run(2, lambda _: tpcomm.from_pretrained(tmp_path / "first").save_pretrained(tmp_path))
+    assert_close(
+        *(load_file(each / "model.safetensors") for each in (tmp_path, tmp_path / "first"))
+    )
+    assert json.loads((tmp_path / "generation_config.json").read_text())["max_new_tokens"] == 7
+
+
+NAME = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w.pop(NAME), f"lack {NAME}"),
+        (lambda w: w.update({NAME: w[NAME][1:]}), rf"{NAME} .* \(79, 48\), but the config"),
+        (lambda w: w.update({NAME: w[NAME].to(torch.int8)}), f"{NAME} .* quantised"),
+    ],
+)
+def test_what_cannot_be_loaded_is_named(ranks, tmp_path, change, message):
+    tiny_model("llama").save_pretrained(tmp_path)
+    edit(tmp_path, change)
+
+    def body(comm):
+        with pytest.raises(ValueError, match=message):
+            tpcomm.from_pretrained(tmp_path)
+
+    ranks.run(2, body)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_give_one_processs_text(ranks, name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
+
+    def text(load):
+        model = load(name, dtype=torch.float32)
+        return model.generate(**ids, max_new_tokens=8, do_sample=False).tolist()
+
+    expected = text(AutoModelForCausalLM.from_pretrained)
+    assert ranks.run(2, lambda _: text(tpcomm.from_pretrained)) == [expected] * 2
+
+
+@pytest.mark.slow
+def test_the_real_bert_gives_one_processs_outputs(ranks):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "google-bert/bert-base-uncased"
+    texts = ["Low water is at six.", "And high?"]
+    inputs = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        expected = AutoModel.from_pretrained(name)(**inputs).to_tuple()
+
+    def body(comm):
+        with torch.no_grad():
+            return tpcomm.from_pretrained(name, model_class=AutoModel)(**inputs).to_tuple()
+
+    for actual in ranks.run(2, body):
+        assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,149 @@
+"""Plans for attention and fused weights as people write them, and the check of a plan."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import tpcomm
+from tests.nn.compare import assert_same_grads
+from tpcomm.nn import Style
+
+X = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0))
+
+
+class NanoAttention(nn.Module):
+    """It stores its sizes, and takes the width of its output from its input, as nanoGPT's does."""
+
+    def __init__(self):
+        super().__init__()
+        self.n_head, self.n_embd = 6, 48
+        self.c_attn, self.c_proj = nn.Linear(48, 144), nn.Linear(48, 48)
+
+    def forward(self, x):
+        batch, length, width = x.size()
+        parts = self.c_attn(x).split(self.n_embd, dim=2)
+        q, k, v = (p.view(batch, length, self.n_head, width // self.n_head) for p in parts)
+        y = F.scaled_dot_product_attention(*(p.transpose(1, 2) for p in (q, k, v)), is_causal=True)
+        return self.c_proj(y.transpose(1, 2).contiguous().view(batch, length, width))
+
+
+class GroupedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(48, n) for n in (48, 12, 12, 48))
+
+    def forward(self, x):
+        q, k, v = (p(x).unflatten(-1, (-1, 4)).transpose(1, 2) for p in (self.q, self.k, self.v))
+        y = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        return self.o(y.transpose(1, 2).flatten(2))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = nn.Linear(48, 40), nn.Linear(20, 48)
+
+    def forward(self, x):
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return self.down_proj(F.silu(gate) * up)
+
+
+class StoredHeads(nn.Module):
+    """It finds the size of a head from its count, as diffusers' attention does."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = 6
+        self.q, self.k, self.v, self.o = (nn.Linear(48, 48) for _ in range(4))
+
+    def forward(self, x):
+        parts = (p(x).unflatten(-1, (self.heads, -1)) for p in (self.q, self.k, self.v))
+        y = F.scaled_dot_product_attention(*(p.transpose(1, 2) for p in parts))
+        return self.o(y.transpose(1, 2).flatten(2))
+
+
+# For each module: a plan that looks right, the likely cause that is given, and one that is right.
+CASES = {
+    NanoAttention: (
+        {"0.c_attn": "column", "0.c_proj": "row"},
+        "several weights end to end",
+        {"0": Style("attention", qkv="c_attn", out="c_proj", split_input=True)},
+    ),
+    GroupedAttention: (
+        {"0.[qkv]": Style("column", unit=4), "0.o": Style("row", unit=4)},
+        "may not meet their KV heads",
+        {"0": Style("attention", qkv=["q", "k", "v"], out="o", heads=12)},
+    ),
+    GatedMlp: (
+        {"0.gate_up_proj": "column", "0.down_proj": "row"},
+        "parts=N",
+        {"0.gate_up_proj": "packed_colwise", "0.down_proj": "rowwise"},
+    ),
+    StoredHeads: (
+        {"0.[qkv]": "column", "0.o": "row"},
+        "stores its number of heads",
+        {"0": Style("attention", qkv=["q", "k", "v"], out="o")},
+    ),
+}
+
+
+def make(kind):
+    torch.manual_seed(0)
+    return nn.Sequential(kind(), nn.LayerNorm(48))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("kind", CASES)
+def test_the_right_plan_gives_the_outputs_and_gradients(ranks, kind, size):
+    def body(comm):
+        whole, model = make(kind), tpcomm.parallelize(make(kind), CASES[kind][2], verify=X)
+        outputs = [each(X) for each in (model, whole)]
+        assert_close(*outputs)
+        torch.autograd.backward([each.sin().sum() for each in outputs])
+        assert_same_grads(model, whole, comm.rank, rtol=1e-4, atol=1e-4)
+
+    ranks.run(size, body)
+
+
+@pytest.mark.parametrize("verify", [X, {"input": X}, lambda model: model(X), None])
+@pytest.mark.parametrize("kind", CASES)
+def test_a_wrong_plan_is_named_and_the_model_stays_whole(ranks, kind, verify):
+    def body(comm):
+        model, (plan, cause, _) = make(kind), CASES[kind]
+        modules, state = list(model.modules()), copy.deepcopy(model.state_dict())
+        with pytest.raises(ValueError, match=f"wrong for 0: .*{cause}"):
+            tpcomm.parallelize(model, plan, verify=verify)
+        assert list(model.modules()) == modules
+        assert_close(model.state_dict(), state, rtol=0, atol=0)
+        assert all(parameter.grad is None for parameter in model.parameters())
+
+    ranks.run(2, body)
+
+
+def test_an_unchecked_plan_gets_one_warning_unless_it_is_silenced(ranks):
+    def body(comm):
+        counts = []
+        for verify in None, False, X:
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("always")
+                tpcomm.parallelize(make(GatedMlp), CASES[GatedMlp][2], verify=verify)
+            counts.append(sum("is unchecked" in str(each.message) for each in seen))
+        return counts
+
+    assert ranks.run(2, body) == [[1, 0, 0], [0, 0, 0]]
+
+
+def test_dropout_on_uneven_features_leaves_the_ranks_equal(ranks):
+    def body(comm):
+        torch.manual_seed(comm.rank)
+        layer = nn.TransformerEncoderLayer(48, 2, 20, batch_first=True)
+        tpcomm.parallelize(layer, {"linear1": "column", "linear2": "row"}, verify=X)
+        return [layer(X).sum(1).tolist() for _ in range(3)]
+
+    first, *others = ranks.run(3, body)
+    assert others == [first] * 2 and first[0] != first[1]

@@ -1,0 +1,169 @@
+"""Checks a transformers model's plan on a miniature: its own modules, with random weights.
+
+Only one layer of each kind runs. Attention has its real size. The vocabulary, the MLPs and the
+experts are cut down to a few features for each rank. All of it is on the CPU, in fp32.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpcomm.communicator import Communicator
+from tpcomm.integrations.transformers import private
+from tpcomm.integrations.transformers.plans import Draft, towers
+from tpcomm.nn.causes import inside
+from tpcomm.nn.layout import recorded_layouts
+from tpcomm.nn.plan import Sharding, as_style, enclosing, joined
+from tpcomm.nn.trial import drawn, replace_tensors, seed_trial, trial
+from tpcomm.nn.verify import CannotRunError, compare_runs
+from tpcomm.torch_private import HOOK_KINDS, hook_table
+
+_TOKENS = 11
+_LARGE = 2**22  # elements, above which a table that is not split gets no memory and no gradient
+
+
+def check_plan(model: Any, draft: Draft, comm: Communicator) -> str:
+    """Collective. Raise `ValueError` if the plan is wrong. Why it could not be run, or ""."""
+    obstacles = []
+    # A module may rely on a width that was cut down, and a head may want inputs of its own.
+    for entry, cut_down in (model, True), (model, False), (model.base_model, True):
+        try:
+            try:
+                _check(model, entry, draft, cut_down, 1, comm)
+            except CannotRunError:
+                raise
+            except ValueError:  # rounding can tip a router's choice, but hardly twice
+                _check(model, entry, draft, cut_down, 2, comm)
+            return ""
+        except CannotRunError as error:
+            obstacles.append(str(error))
+    return obstacles[0]
+
+
+def _check(
+    model: Any, entry: Any, draft: Draft, cut_down: bool, seed: int, comm: Communicator
+) -> None:
+    units = 4 * comm.size + 1
+    shapes = _short_shapes(model, draft, units, comm) if cut_down else {}
+    with trial(model, comm), torch.device("cpu"):
+        seed_trial(seed, comm)
+        idle = towers(model) | _skip_repeated_layers(model, draft)
+        _isolate(model)
+        _draw_weights(model, shapes, idle, set(draft.plan))
+        plan = {n: s for n, s in draft.plan.items() if idle.isdisjoint([n, *enclosing(n)])}
+        inputs = _inputs(model, units)
+
+        def run(_: Any) -> list[Any]:  # the tuples among the outputs may hold a rank's own heads
+            out = entry(**inputs)
+            values = out if isinstance(out, tuple) else out.values()
+            return [value for value in values if isinstance(value, Tensor)]
+
+        compare_runs(model, plan, run, comm)
+
+
+def _short_shapes(model: Any, draft: Draft, units: int, comm: Communicator) -> dict[str, tuple]:
+    """The shapes of the parameters whose split dimension can be cut down to `units` units."""
+    shapes = {}
+    for name, layout in Sharding(model, draft.plan, comm).layouts.items():
+        styled = name if name in draft.plan else name.rpartition(".")[0]
+        if layout.split is not None and styled in draft.any_length:
+            style, shape = as_style(draft.plan[styled]), list(layout.shape)
+            length = units * style.unit * style.options.get("parts", 1)
+            shape[layout.dim] = min(length, shape[layout.dim])
+            shapes[name] = tuple(shape)
+    return shapes
+
+
+def _skip_repeated_layers(model: Any, draft: Draft) -> set[str]:
+    """Make each layer that is like an earlier one repeat the last output. Returns their names."""
+    skipped: set[str] = set()
+    lists = {path: m for path, m in model.named_modules() if isinstance(m, nn.ModuleList)}
+    for path, layers in lists.items():
+        if not lists.keys().isdisjoint(enclosing(path)):  # such as the experts of one layer
+            continue
+        seen, last = set(), [None]
+        for name, layer in layers.named_children():
+            styles = inside(joined(path, name), draft.plan)
+            kind = repr(styles), *map(_kind, layer.named_modules())
+            if kind in seen and styles and list(layer.children()):
+                layer.forward = partial(_repeat, last)
+                skipped.add(joined(path, name))
+            else:
+                layer.forward = partial(_remember, last, layer.forward)
+            seen.add(kind)
+    return skipped
+
+
+def _kind(named: tuple[str, nn.Module]) -> tuple:
+    """What may send a module down another path. Numbers do not count: many depend on the depth."""
+    name, module = named
+    flags = [(k, v) for k, v in vars(module).items() if v is None or isinstance(v, bool | str)]
+    shapes = [(k, p.shape) for k, p in module.named_parameters(recurse=False)]
+    return name, type(module), "forward" in vars(module), *flags, *shapes
+
+
+def _remember(last: list, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    last[0] = forward(*args, **kwargs)
+    return last[0]
+
+
+def _repeat(last: list, /, *args: Any, **kwargs: Any) -> Any:
+    return last[0]
+
+
+def _isolate(model: Any) -> None:
+    """Keep made-up data from the user's hooks, and choose kernels that run on the CPU in fp32."""
+    configs: dict[int, Any] = {}
+    for module in model.modules():
+        if not any(map(recorded_layouts, module.modules())):  # hooks of an earlier plan stay
+            for kind in HOOK_KINDS:
+                hook_table(module, kind).clear()
+        if hasattr(vars(module).get("config"), "to_dict"):
+            module.config = copy.deepcopy(module.config, configs)
+            private.use_portable_kernels(module.config)
+
+
+def _draw_weights(model: Any, shapes: dict[str, tuple], idle: set[str], styled: set[str]) -> None:
+    def parameter(name: str, old: Tensor) -> Tensor:
+        shape, holder = shapes.get(name, tuple(old.shape)), name.rpartition(".")[0]
+        if not old.is_floating_point():
+            return torch.zeros(shape, dtype=old.dtype)
+        if not idle.isdisjoint(enclosing(name)):
+            return torch.zeros((), dtype=torch.float32).expand(shape)
+        is_table = isinstance(model.get_submodule(holder), nn.Embedding)
+        if is_table and name not in shapes and old.numel() > _LARGE and holder not in styled:
+            return drawn(name, (1, sum(shape)), width).as_strided(shape, (1, 1))
+        return drawn(name, shape, width).requires_grad_()
+
+    def on_cpu(old: Tensor) -> Tensor:
+        dtype = torch.float32 if old.is_floating_point() else old.dtype
+        return old.detach().to(old.device if old.is_meta else "cpu", dtype, copy=True)
+
+    width = getattr(model.config.get_text_config(), "hidden_size", 1024)
+    replace_tensors(
+        model, lambda _, old: torch.empty(old.shape, dtype=old.dtype, device="meta"), on_cpu
+    )
+    private.compute_buffers(model, torch.device("cpu"))
+    replace_tensors(model, parameter, lambda kept: kept)
+    for table in model.modules():
+        if isinstance(table, nn.Embedding) and len(table.weight) < table.num_embeddings:
+            table.num_embeddings, table.padding_idx = len(table.weight), None
+
+
+def _inputs(model: Any, vocabulary: int) -> dict[str, Tensor]:
+    config = model.config
+    if model.main_input_name == "pixel_values" and hasattr(config, "image_size"):
+        size = config.image_size
+        size = (size, size) if isinstance(size, int) else size
+        return {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *size).float()}
+    vocabulary = min(vocabulary, getattr(config.get_text_config(), "vocab_size", vocabulary))
+    ids = torch.randint(vocabulary, (1, _TOKENS))
+    inputs: dict[str, Any] = {"input_ids": ids}
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    if hasattr(config.get_text_config(), "use_cache"):
+        inputs["use_cache"] = False  # a cache expects the layers that are skipped
+    return inputs
