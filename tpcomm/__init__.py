@@ -18,6 +18,7 @@ from tpcomm.nn import (
     full_state_dict,
     load_full_state_dict,
     parallelize,
+    quantize_,
 )
 from tpcomm.ops import (
     all_gather,
@@ -64,6 +65,7 @@ __all__ = [
     "nn",
     "parallelize",
     "prepare",
+    "quantize_",
     "reduce_scatter",
     "save",
     "scatter",

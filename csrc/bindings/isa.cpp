@@ -8,13 +8,9 @@ namespace tpcomm {
 
 void bind_isa(py::module_ module) {
   if (const char* name = std::getenv("TPCOMM_CPU_ISA")) cpu::select_isa(name);
-  module.def("cpu_isa", [] { return cpu::name_of(cpu::active_isa()); });
+  module.def("cpu_isa", &cpu::active_isa_name);
   module.def("select_cpu_isa", &cpu::select_isa, py::arg("name"));
-  module.def("supported_cpu_isas", [] {
-    std::vector<std::string> names;
-    for (cpu::Isa isa : cpu::supported_isas()) names.emplace_back(cpu::name_of(isa));
-    return names;
-  });
+  module.def("supported_cpu_isas", &cpu::isa_names);
 }
 
 }  // namespace tpcomm

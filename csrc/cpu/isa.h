@@ -18,6 +18,14 @@ std::vector<Isa> supported_isas();  // narrowest first
 
 // The widest supported one, unless select_isa chose another.
 Isa active_isa();
+
+// Instructions that only some processors with AVX-512 have. The kernels of that build ask here.
+bool uses_vnni();
+bool uses_bf16_dot();
+
+// What select_isa takes: the instruction sets, and "avx512f" for AVX-512 without those two.
+std::vector<const char*> isa_names();
+const char* active_isa_name();
 void select_isa(std::string_view name);
 
 // dispatch([&](auto isa) { f<isa.value>(...); });

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "cpu/kernels/quantized.h"
 #include "cpu/matmul.h"
 
 namespace tpcomm::cpu {
@@ -43,8 +44,12 @@ std::optional<NormLinear> describe_norm_linear(const Tensor& x, const std::optio
                                                const std::optional<Tensor>& bias, bool gated,
                                                const Tensor& out) {
   if (!dense_floats(x, scale, bias, out) || !weight.serves(x.dtype)) return {};
-  const auto shape = linear_shape(x, scale, weight.values, bias, gated, out);
-  if (shape.k == 0 || shape.rows > kMaxFewRows) return {};
+  require(weight.values.ndim == 2, "the weight is ", weight.values, ", which is no matrix");
+  const int64_t features[] = {weight.out_features(), weight.in_features()};
+  Tensor matrix = weight.values;  // only its shape is read
+  matrix.shape = features;
+  const auto shape = linear_shape(x, scale, matrix, bias, gated, out);
+  if (shape.k == 0 || (shape.rows > kMaxFewRows && !weight.quantized())) return {};
   return NormLinear{x.dtype, shape.rows,    x.data, data_of(scale), eps,
                     weight,  data_of(bias), gated,  out.data};
 }
@@ -111,10 +116,12 @@ void run_embedding(const Embedding& op) {
           concat("token id ", id, " is outside a vocabulary of ", op.vocabulary));
     }
     const int64_t row = id - op.first_id;
-    if (row >= 0 && row < op.weight.out_features()) {
-      std::copy_n(op.weight.row(row), row_bytes, out);
-    } else {
+    if (row < 0 || row >= op.weight.out_features()) {
       std::fill_n(out, row_bytes, std::byte{0});
+    } else if (op.weight.quantized()) {
+      dispatch([&](auto isa) { dequantize_row<isa.value>(op.weight, row, out, op.dtype); });
+    } else {
+      std::copy_n(op.weight.row(row), row_bytes, out);
     }
   }
 }

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from tpcomm._C import kernels
 from tpcomm.kernels import Norm, Weight, definitions, norm_linear
-from tpcomm.kernels.operands import _DECODERS
 
 EPS = 1e-5
 
@@ -105,14 +104,6 @@ def test_everything_else_falls_back():
         operands(2, 9, 20, torch.float64),
     ]:
         assert_near(run(norm_linear, *given), exact(*given, False))
-
-
-def test_a_format_that_no_device_reads_runs_by_the_definition(monkeypatch):
-    monkeypatch.setitem(_DECODERS, "eighths", lambda values, dtype: values.to(dtype) / 8)
-    x, scale, _, bias = operands(2, 6, 9, torch.float32)
-    values = torch.randint(-8, 8, (6, 9), dtype=torch.int8)
-    out = norm_linear(x, Norm(scale, EPS), Weight(values, "eighths"), bias, True)
-    assert_near(out, exact(x, scale, values / 8, bias, True))
 
 
 @pytest.mark.parametrize(

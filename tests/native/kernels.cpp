@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cpu/decode.h"
+#include "cpu/kernels/quantized.h"
 #include "harness.h"
 #include "values.h"
 
@@ -39,6 +40,34 @@ void norm_linear(DType dtype, int64_t rows, int64_t n, int64_t k, bool gated) {
     if (i % n < n / 2) products.push_back(y[i] / (1 + std::exp(-y[i])) * y[i + n / 2]);
   }
   check(out.is_near(gated ? products : y, 8), concat("norm_linear into ", out.tensor()));
+}
+
+// Random integers under scales of 2^-8. The reference takes each row from `dequantize_row`.
+void quantized_linear(WeightFormat format, int64_t rows, int64_t n, int64_t k) {
+  const int64_t bytes = group_bytes(format), groups = k / kGroupLength, whole = n - n % kPanelRows;
+  const Array x = Array::random(DType::kFloat32, {rows, k}), out(DType::kFloat32, {rows, n});
+  const Array stored = Array::random(DType::kUInt8, {n, groups * bytes});
+  const Array row(DType::kFloat32, {k});
+  const Weight weight{stored.tensor(), format};
+  std::byte* group = stored.tensor().bytes();
+  for (int64_t first = 0, width; first < n; first += width) {
+    width = first < whole ? kPanelRows : 1;
+    for (int64_t i = 0; i < groups; ++i, group += bytes * width) {
+      std::fill_n(reinterpret_cast<std::uint16_t*>(group + (bytes - 2) * width), width, 0x1c00);
+    }
+  }
+  Reals matrix;
+  const cpu::NormLinear op{DType::kFloat32, rows,    x.tensor().data, nullptr,          0,
+                           weight,          nullptr, false,           out.tensor().data};
+  cpu::dispatch([&](auto isa) {
+    cpu::norm_linear<isa.value>(op, kThreads);
+    for (int64_t i = 0; i < n; ++i) {
+      cpu::dequantize_row<isa.value>(weight, i, row.tensor().data, DType::kFloat32);
+      for (double value : row.reals()) matrix.push_back(value);
+    }
+  });
+  constexpr double kRoundingsInInt8 = 1 << 19;
+  check(out.is_near(linear(x.reals(), matrix, k), kRoundingsInInt8), concat("int ", out.tensor()));
 }
 
 Reals rotated(const double* x, const double* angles, int64_t dim) {
@@ -113,8 +142,12 @@ void cached_attention(DType dtype, int64_t dim, int64_t capacity) {
 }  // namespace
 
 void kernels() {
-  for (cpu::Isa isa : cpu::supported_isas()) {
-    cpu::select_isa(cpu::name_of(isa));
+  for (const char* isa : cpu::isa_names()) {
+    cpu::select_isa(isa);
+    for (WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+      quantized_linear(format, 1, 83, 96);
+      quantized_linear(format, 101, 21, 32);
+    }
     for (DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       norm_linear(dtype, 1, 1, 1, false);
       norm_linear(dtype, 5, 26, 33, true);

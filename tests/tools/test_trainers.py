@@ -28,6 +28,8 @@ def sharded(model, comm, tp):
     if comm.size == 1:
         return model
     group = comm if tp == comm.size else comm.split(comm.rank // tp)
+    if group is not comm:
+        comm.before_close(group.close)
     return tpcomm.parallelize(model, comm=group)
 
 

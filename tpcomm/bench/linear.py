@@ -9,11 +9,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpcomm import ops
+from tpcomm import kernels, ops
 from tpcomm.bench import baselines, machine
 from tpcomm.bench.measure import Contender, compare, is_close, matmul_tolerance, verified
 from tpcomm.bench.report import Report, Row
 from tpcomm.communicator import Communicator
+from tpcomm.kernels import Weight, quantized
 
 FUSED = ("linear_all_reduce", "all_gather_linear", "linear_reduce_scatter", "all_reduce_rms_norm")
 
@@ -26,9 +27,17 @@ class Case:
     `inner` split over the ranks. The sequence-parallel ones round `rows` up to split evenly."""
 
     def __init__(
-        self, comm: Communicator, fused: str, rows: int, hidden: int, inner: int, dtype: torch.dtype
+        self,
+        comm: Communicator,
+        fused: str,
+        rows: int,
+        hidden: int,
+        inner: int,
+        dtype: torch.dtype,
+        quantize: str | None = None,
     ) -> None:
         self.comm, self.fused, self.dtype = comm, fused, dtype
+        self._format = quantize or "dense"
         gathers, shard = fused == "all_gather_linear", max(inner // comm.size, 1)
         part = -(-rows // comm.size)
         self.rows = part * comm.size if gathers or fused == "linear_reduce_scatter" else rows
@@ -40,10 +49,15 @@ class Case:
             self._weight_shape = (shard, hidden) if gathers else (hidden, shard)  # type: ignore[assignment]
         self._residual = self._random((rows, hidden), seed=0).to(comm.device)
         self._input, self._weight = (each.to(comm.device) for each in self._operands(comm.rank))
+        if quantize:
+            self._weight = quantized.quantize(self._weight, quantize)
         self.weight_bytes = self._weight.nbytes
         copies = min(-(-_ROTATED_BYTES // self.weight_bytes), 1024)
-        self._weights = itertools.cycle(self._weight.expand(copies, *self._weight_shape).clone())
+        self._weights = itertools.cycle(self._weight.expand(copies, *self._weight.shape).clone())
         self._x = self._input.clone()
+
+    def _stored(self, values: Tensor) -> Weight:
+        return Weight(values, self._format)
 
     def _random(self, shape: tuple[int, ...], seed: int) -> Tensor:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.dtype)
@@ -56,6 +70,8 @@ class Case:
 
     def _reference(self) -> Tensor:
         operands = [[x.double() for x in self._operands(rank)] for rank in range(self.comm.size)]
+        for pair in operands if self._format != "dense" else ():
+            pair[1] = self._stored(quantized.quantize(pair[1], self._format)).matrix(torch.float64)
         residual, weight = self._residual.double().cpu(), operands[self.comm.rank][1]
         if self.fused == "all_gather_linear":
             return F.linear(torch.cat([x for x, _ in operands]), weight)
@@ -69,6 +85,8 @@ class Case:
     def contenders(self) -> list[Contender]:
         """torch.distributed must be open."""
         comm, tolerance = self.comm, matmul_tolerance(self.dtype)
+        if self._format != "dense":  # the activations are rounded to int8
+            tolerance = max(tolerance, 0.02)
         is_right = partial(is_close, reference=self._reference(), tolerance=tolerance)
         ours = self._unfused(comm.all_reduce_, comm.all_gather, comm.reduce_scatter)
         torchs = self._unfused(_torch_all_reduce, _torch_all_gather, _torch_reduce_scatter)
@@ -86,6 +104,10 @@ class Case:
 
     def _fused(self) -> Callable[[], Tensor]:
         x, residual, sizes, comm = self._x, self._residual, self._sizes, self.comm
+        if self._format != "dense":
+            return lambda: ops.linear_all_reduce(
+                x, self._stored(self._weight), None, residual, comm=comm
+            )
         return {
             FUSED[0]: lambda: ops.linear_all_reduce(x, self._weight, None, residual, comm=comm),
             FUSED[1]: lambda: ops.all_gather_linear(x, self._weight, sizes=sizes, comm=comm),
@@ -97,6 +119,8 @@ class Case:
 
     def _unfused(self, reduce: Callable, gather: Callable, scatter: Callable) -> Callable:
         x, residual, shape = self._x, self._residual, self._weight_shape
+        if self._format != "dense":  # torch has no such matmul
+            return lambda: reduce(kernels.linear(x, self._stored(self._weight))).add_(residual)
         return {
             FUSED[0]: lambda: reduce(F.linear(x, self._weight)).add_(residual),
             FUSED[1]: lambda: F.linear(gather(x), self._weight),
@@ -129,13 +153,20 @@ def run(
     inner: int,
     dtype: torch.dtype,
     seconds: float,
+    quantize: str | None = None,
 ) -> Report:
     """`cases` are pairs of a fused operation and a row count."""
     settings = {"hidden": hidden, "inner": inner, "dtype": str(dtype).removeprefix("torch.")}
+    if quantize:
+        if inner // comm.size % quantized.GROUP or inner < comm.size:
+            raise ValueError(
+                f"--quantize needs a multiple of {quantized.GROUP} on each rank for --inner"
+            )
+        settings["quantize"] = quantize
     report = Report("linear", settings)
     with baselines.torch_distributed(comm), torch.no_grad():
         for fused, rows in cases:
-            case = Case(comm, fused, rows, hidden, inner, dtype)
+            case = Case(comm, fused, rows, hidden, inner, dtype, quantize)
             label = f"{fused}, {case.rows} row{'s' * (case.rows > 1)}"
             if label in report.cases():
                 continue

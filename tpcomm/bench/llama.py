@@ -1,6 +1,7 @@
 """Prefill and decoding: tpcomm's Llama, the same over torch.distributed, and transformers."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tpcomm.bench import baselines, machine, memory
 from tpcomm.bench import llama_engines as engines
 from tpcomm.bench.measure import Contender, compare, first_line, is_close, verified
 from tpcomm.bench.report import Report, Row, Timing
+from tpcomm.kernels.quantized import stored_shape
 from tpcomm.llama import Llama, LlamaConfig
 from tpcomm.nn import layouts
 
@@ -65,6 +67,8 @@ def run(
     """
     comm = model.comm
     report = Report("llama", {"model": name, "dtype": str(model.dtype).removeprefix("torch.")})
+    if (format := _format(model)) != "dense":
+        report.settings["quantize"] = format
     peaks = {case: _peak_memory(model, case) for case in cases}  # before a baseline takes any
     with contextlib.ExitStack() as stack:
         entrants = {
@@ -96,6 +100,10 @@ def run(
     return report
 
 
+def _format(model: Llama) -> str:
+    return model.get_submodule("model.layers.0.mlp.down_proj").weight_format  # type: ignore[return-value]
+
+
 def _start_baselines(
     stack: contextlib.ExitStack,
     model: Llama,
@@ -110,7 +118,7 @@ def _start_baselines(
         name = f"tpcomm over {baselines.torch_name(comm)}"
         started[name] = stack.enter_context(engines.over_torch_distributed(model))
     loaders: dict[str, Callable[..., engines.Engine]] = {
-        "parallelize": engines.transformers_parallelized,
+        "parallelize": partial(engines.transformers_parallelized, format=_format(model)),
         "transformers": partial(engines.transformers_alone, cpus=machine.host_cpus(comm)),
         "transformers-tp": engines.transformers_parallel,
     }
@@ -118,6 +126,8 @@ def _start_baselines(
         engine, problem = None, ""
         if folder is None:
             problem = "it needs a checkpoint, and these weights are random"
+        elif _format(model) != "dense" and name != "parallelize":
+            problem = f"it has no {_format(model)} weights"
         elif name == "transformers-tp" and comm.size == 1:
             problem = "it needs at least 2 ranks"
         else:
@@ -140,7 +150,8 @@ def _verified(
     length = min(_CHECKED_TOKENS, model.config.context_length)
     ids = _draw(model, torch.Generator().manual_seed(0), batch, length)
     reference = model(ids)[:, -2:].float()
-    tolerance = max(24 * torch.finfo(model.dtype).eps, 1e-3)
+    # Rounding an activation to int8 turns a difference in its last bit into one of 1%.
+    tolerance = max(24 * torch.finfo(model.dtype).eps, 1e-3 if _format(model) == "dense" else 0.2)
 
     def is_right(logits: Tensor | None) -> bool:
         return logits is None or is_close(logits, reference, tolerance)
@@ -206,11 +217,17 @@ def _metrics(model: Llama, case: Case, timing: Timing, limit: float | None) -> d
 def streamed_bytes(model: Llama, cached_tokens: int) -> int:
     """What one step of the unsharded model reads. A KV head that ranks share counts once."""
     config, records = model.config, layouts(model)
-    weights = sum(torch.Size(records[name].shape).numel() for name, _ in model.named_parameters())
-    if not config.tie_word_embeddings:
-        weights -= config.vocab_size * config.hidden_size  # a step reads one row of the embedding
+    weights = 0
+    for name, _ in model.named_parameters():
+        if name == "model.embed_tokens.weight" and not config.tie_word_embeddings:
+            continue  # a step reads one row of it
+        shape, holder = records[name].shape, model.get_submodule(name.rpartition(".")[0])
+        if len(shape) == 2 and (format := getattr(holder, "weight_format", "dense")) != "dense":
+            weights += math.prod(stored_shape(shape[0], shape[1], format))
+        else:
+            weights += math.prod(shape) * model.dtype.itemsize
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return (weights + cached_tokens * per_token) * model.dtype.itemsize
+    return weights + cached_tokens * per_token * model.dtype.itemsize
 
 
 def _peak_memory(model: Llama, case: Case) -> int:

@@ -16,7 +16,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.decoder import Decoder
 from tpcomm.llama.sampling import Sampler
-from tpcomm.nn import parallelize
+from tpcomm.nn import parallelize, quantize_
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Capabilities, Transport
 
@@ -77,6 +77,12 @@ class Own(Engine):
         for _ in range(2):  # the first step is recorded, and on a GPU the second is captured
             self.rewind()
             self.step([0] * batch)
+
+    def start(self, ids: Tensor, capacity: int) -> Decoder:
+        """`invent_context` with a real prompt, and room for more steps. Close the result."""
+        self._decoder, self._length = Decoder(self._model, len(ids), capacity, True), ids.shape[1]
+        self.step(self._choose(self._decoder.prefill(ids.tolist())))  # which is recorded
+        return self._decoder
 
     def rewind(self) -> None:
         self._decoder.positions.fill_(self._length)
@@ -185,9 +191,12 @@ def transformers_alone(
     return engine
 
 
-def transformers_parallelized(comm: Communicator, folder: Path, dtype: torch.dtype) -> Engine:
-    """Collective. transformers' model, split by `tpcomm.parallelize`."""
-    return Transformers(parallelize(_load(folder, dtype).to(comm.device), comm=comm), comm.device)
+def transformers_parallelized(
+    comm: Communicator, folder: Path, dtype: torch.dtype, format: str
+) -> Engine:
+    """Collective. transformers' model, split by `tpcomm.parallelize`, with weights in `format`."""
+    model = parallelize(_load(folder, dtype).to(comm.device), comm=comm)
+    return Transformers(model if format == "dense" else quantize_(model, format), comm.device)
 
 
 def transformers_parallel(comm: Communicator, folder: Path, dtype: torch.dtype) -> Engine:

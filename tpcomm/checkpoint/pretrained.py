@@ -146,14 +146,19 @@ class Weights:
     def holds_floats(self, name: str) -> bool:
         return self._dtypes[name] in _FLOATS
 
-    def read_into(self, target: Tensor, name: str, dim: int, start: int) -> None:
-        """Fill `target` with the part of the tensor that begins at `start` along `dim`."""
+    def read_into(
+        self, target: Tensor, name: str, dim: int, start: int, first_row: int = 0
+    ) -> None:
+        """Fill `target` with the part of the tensor that begins at `start` along `dim`.
+
+        The part's rows are counted from `first_row`.
+        """
         if not target.ndim:
             target.copy_(self.read(name))
             return
         part = [slice(0, length) for length in target.shape]
         part[dim] = slice(start, start + target.shape[dim])
-        first = part[0].start
+        first = part[0].start + first_row
         for rows in target.split(self._rows_at_once(name)):
             part[0] = slice(first, first := first + len(rows))
             rows.copy_(self._read(name, *part))

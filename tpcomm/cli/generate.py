@@ -17,7 +17,7 @@ from rich.progress import DownloadColumn, Progress
 
 from tpcomm.agreement import on_first
 from tpcomm.cli.job import run_job
-from tpcomm.cli.options import Backend, Device, DType, Ranks, Rendezvous, Timeout
+from tpcomm.cli.options import Backend, Device, DType, Quantize, Ranks, Rendezvous, Timeout
 from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.generation import checked_prompts
@@ -70,6 +70,7 @@ def command(
         bool, typer.Option("--ignore-eos", help="Go on past the model's stop tokens.")
     ] = False,
     dtype: DType = None,
+    quantize: Quantize = None,
     ranks: Ranks = None,
     backend: Backend = "auto",
     rendezvous: Rendezvous = None,
@@ -105,7 +106,7 @@ def command(
 
         # Before the wait for the weights.
         prompts = checked_prompts(list(map(encode, texts or [_DEFAULT_PROMPT])), 1, config)
-        llama = _load(folder, model, dtype, comm, console)
+        llama = _load(folder, model, dtype, quantize, comm, console)
         generate = partial(llama.generate, **sampling, ignore_eos=ignore_eos)
         writer = _Writer(llama, tokenizer, generate, max_new_tokens, stops, console)
         if interactive:
@@ -231,7 +232,12 @@ def _check_texts(
 
 
 def _load(
-    folder: Path, name: str, dtype: torch.dtype | None, comm: Communicator, console: Console
+    folder: Path,
+    name: str,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    comm: Communicator,
+    console: Console,
 ) -> Llama:
     columns = *Progress.get_default_columns()[:2], DownloadColumn(binary_units=True)
     bar = Progress(*columns, console=console, redirect_stdout=False)
@@ -242,13 +248,13 @@ def _load(
         bar.start()  # only now, so that a checkpoint that is refused gives its error alone
 
     try:
-        llama = Llama.from_pretrained(folder, dtype, progress=advance, comm=comm)
+        llama = Llama.from_pretrained(folder, dtype, quantize=quantize, progress=advance, comm=comm)
     finally:
         if bar.live.is_started:
             bar.stop()
     comm.barrier()  # so that the prefill rate does not count another rank's loading
     ranks = "1 rank" if comm.size == 1 else f"{comm.size} ranks"
-    kind = str(llama.dtype).removeprefix("torch.")
+    kind = quantize or str(llama.dtype).removeprefix("torch.")
     console.print(f"{name} in {kind} on {ranks} ({comm.backend}, {comm.device.type})")
     return llama
 

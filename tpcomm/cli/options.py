@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tpcomm.kernels.quantized import check_format
 from tpcomm.transports.backends import BACKENDS
 
 MAX_LOCAL_RANKS = 256
@@ -26,6 +27,13 @@ def parse_dtype(name: str | torch.dtype) -> torch.dtype:
     if name not in _DTYPES:
         raise typer.BadParameter(f"{name!r} is not one of {', '.join(_DTYPES)}")
     return _DTYPES[name]
+
+
+def _parse_format(name: str) -> str:
+    try:
+        return check_format(name)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _job_option(*names: str, **settings: Any) -> Any:
@@ -64,4 +72,10 @@ Timeout = Annotated[
 DType = Annotated[
     torch.dtype | None,
     typer.Option("--dtype", parser=parse_dtype, metavar="DTYPE", help=f"{', '.join(_DTYPES)}."),
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(
+        "--quantize", parser=_parse_format, metavar="FORMAT", help="Weights in int8 or int4."
+    ),
 ]

@@ -193,7 +193,7 @@ class Run:
 
     def _read_data(self) -> list[Any]:
         """Settles the defaults that depend on the data. Gives what the ranks must agree on."""
-        request, state, context = self._request, self.state, self._config.max_position_embeddings
+        request, state, context = self._request, self.state, self._config.context_length
         length = self._settings.seq_len or min(_DEFAULT_SEQ_LEN, context)
         if length > context:
             raise ValueError(f"--seq-len {length} does not fit the model's context of {context}")

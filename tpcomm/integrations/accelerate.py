@@ -44,7 +44,9 @@ def prepare_accelerator(accelerator: Any, comm: Communicator | None) -> None:
         return
     if comm is None:
         used = {comm_of(holder) for holder in list(holders) if not comm_of(holder).closed}
-        comm = used.pop() if len(used) == 1 else resolve(None)
+        if len(used) > 1:
+            raise ValueError("this process has models on several communicators: give prepare comm=")
+        comm = resolve(used.pop() if used else None)
     _check_set_up(accelerator, comm)
     extend(accelerator, Accelerator, _ShardedAccelerator, _ATTRIBUTES)
     join_processes(comm)

@@ -66,7 +66,7 @@ def join_processes(comm: Communicator) -> None:
     dist.all_gather_object(hosts, comm.hosts[comm.rank])
     for state in (PartialState(), AcceleratorState()):
         state.distributed_type = DistributedType.MULTI_GPU if on_gpu else DistributedType.MULTI_CPU
-        state.backend = dist.get_backend()
+        state.backend = None  # accelerate then makes only calls that every backend takes
         state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()
         state.local_process_index = hosts[: dist.get_rank()].count(comm.hosts[comm.rank])
 

@@ -1,4 +1,4 @@
-"""The CPU's kernels: native code for a few rows, and the fastest of torch's matmuls for more."""
+"""The CPU's kernels: native code for a few rows or a quantised weight, else torch's matmuls."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from tpcomm.kernels.definitions import rms_norm, swiglu
 from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
 from tpcomm.torch_private import cpu_multiplies_natively
 
-FORMATS = frozenset(["dense"])
+FORMATS = frozenset(["dense", "int8", "int4"])
 
 # Up to here, passes of the few-row kernel cost less than converting the weight.
 _MAX_ROWS_IN_PASSES = 6 * native.MAX_ROWS
@@ -24,6 +24,8 @@ def linear(
 ) -> Tensor:
     """`definitions.linear`."""
     features = weight.values.shape[0]
+    if weight.format != "dense":  # the fallback would widen the whole weight
+        x = x.contiguous()
     out = x.new_empty(*x.shape[:-1], features)
     if not _few_rows(out, x, None, weight, bias):
         rows = math.prod(x.shape[:-1])
@@ -54,7 +56,7 @@ def norm_linear(
     out = x.new_empty(*x.shape[:-1], features // 2 if gated else features)
     if _few_rows(out, x, norm, weight, bias, gated):
         return out
-    if weight.values.dtype is not x.dtype:
+    if weight.format == "dense" and weight.values.dtype is not x.dtype:
         return None
     out = linear(rms_norm(x, norm), weight, bias)
     return swiglu(out) if gated else out

@@ -1,22 +1,21 @@
 """How the kernels are told about a weight, a norm and a rank's attention heads."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-# For each format, the matrix that its stored values stand for, given the activations' dtype.
-_DECODERS: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {"dense": lambda values, _: values}
+from tpcomm.kernels import quantized
 
 
 class Weight(NamedTuple):
     """A linear layer's matrix, as it is stored. csrc/core/weight.h is its twin in C++.
 
     Attributes:
-        values: A row for each output feature. If dense, the matrix [out, in] itself.
-        format: How a row encodes its numbers. A new format needs an entry in `_DECODERS`, and then
-            runs by the definitions until a device lists it in its `FORMATS`.
+        values: As many rows as there are output features. If dense, the matrix [out, in] itself.
+        format: "dense", or one of `quantized.FORMATS`. A format runs by the definitions on a device
+            that does not list it in its own `FORMATS`.
     """
 
     values: Tensor
@@ -24,7 +23,15 @@ class Weight(NamedTuple):
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """The matrix [out, in] that activations of `dtype` are multiplied by."""
-        return _DECODERS[self.format](self.values, dtype)
+        if self.format == "dense":
+            return self.values
+        return quantized.dequantize(self.values, self.format, dtype)
+
+    def rows(self, index: Tensor, dtype: torch.dtype, padding: int | None = None) -> Tensor:
+        """`matrix(dtype)[index]`. The row `padding` gets no gradient."""
+        if self.format == "dense":
+            return F.embedding(index, self.values, padding)
+        return quantized.dequantize_rows(self.values, index, self.format, dtype)
 
 
 class Norm(NamedTuple):

@@ -145,9 +145,10 @@ class Layer(nn.Module):
 class Body(nn.Module):
     """Everything but the head. It leaves `norm` to its caller, which may fuse it with the head."""
 
-    def __init__(self, config: LlamaConfig, heads: HeadSplit, comm: Communicator) -> None:
+    def __init__(
+        self, config: LlamaConfig, heads: HeadSplit, width: Split, comm: Communicator
+    ) -> None:
         super().__init__()
-        width = Split.even(config.intermediate_size, heads.ranks)
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, config.padding_idx, device="meta", comm=comm
         )
@@ -173,13 +174,16 @@ class Network(nn.Module):
     Set `activation_checkpointing` to recompute each layer in backward, not keep its activations.
     """
 
-    def __init__(self, config: LlamaConfig, comm: Communicator) -> None:
+    def __init__(self, config: LlamaConfig, comm: Communicator, unit: int = 1) -> None:
+        """The MLPs are cut between runs of `unit` features."""
         super().__init__()
         self.config, self.comm = config, comm
         self.activation_checkpointing = False
         heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, comm.size)
         self.heads = Heads.of(heads.kv_index(comm.rank), config.head_dim)
-        self.model = Body(config, heads, comm)
+        self.model = Body(
+            config, heads, Split.even(config.intermediate_size, comm.size, unit), comm
+        )
         self.lm_head = ColumnParallelLinear(
             config.hidden_size, config.vocab_size, False, device="meta", comm=comm
         )

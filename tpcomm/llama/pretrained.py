@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from tpcomm.agreement import require_same
+from tpcomm.kernels.quantized import GROUP
 from tpcomm.llama import decoder, generation, loading
 from tpcomm.llama.config import LlamaConfig
 from tpcomm.llama.model import Network
 from tpcomm.llama.sampling import Sampler
-from tpcomm.nn import guard
+from tpcomm.nn import guard, quantize_
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import split_sizes
 
@@ -26,6 +27,7 @@ class Llama(Network):
         name_or_dir: str | os.PathLike[str],
         dtype: torch.dtype | None = None,
         *,
+        quantize: str | None = None,
         revision: str | None = None,
         progress: loading.Progress | None = None,
         comm: CommLike = None,
@@ -35,6 +37,8 @@ class Llama(Network):
         Args:
             name_or_dir: A hub name or a folder, with a Llama, Mistral, Qwen2 or Qwen3 model.
             dtype: By default, that of the stored weights.
+            quantize: "int8" or "int4": see `tpcomm.quantize_`. The weights are quantised as they
+                are read, and `dtype` is that of the activations.
             revision: A branch, tag or commit on the hub.
             progress: Gets the bytes of this rank's shard that are read, and their total.
             comm: The ranks that share the model.
@@ -51,8 +55,8 @@ class Llama(Network):
         comm = resolve(comm)
         folder = files.find_folder(name_or_dir, revision)
         config, weights = files.read_config(folder), files.Weights(folder)
-        model = cls(loading.settle_tying(config, weights), comm)
-        loading.load_weights(model, weights, dtype, progress)
+        model = cls(loading.settle_tying(config, weights), comm, _unit(config, quantize))
+        loading.load_weights(model, weights, dtype, quantize, progress)
         return model.eval()
 
     @classmethod
@@ -62,6 +66,7 @@ class Llama(Network):
         dtype: torch.dtype = torch.float32,
         *,
         seed: int = 0,
+        quantize: str | None = None,
         comm: CommLike = None,
     ) -> "Llama":
         """A model of random weights.
@@ -70,13 +75,16 @@ class Llama(Network):
             config: Its shape.
             dtype: fp32, bf16, fp16 or fp64.
             seed: The weights depend on it, and not on the rank count.
+            quantize: As in `from_pretrained`.
             comm: The ranks that share the model.
 
         Returns:
             This rank's shard, in eval mode on the communicator's device.
         """
-        model = cls(config, resolve(comm))
+        model = cls(config, resolve(comm), _unit(config, quantize))
         loading.draw_weights(model, dtype, seed)
+        if quantize is not None:
+            quantize_(model, quantize)
         guard.protect(model, model.comm, configs=config, seeds=seed)
         return model.eval()
 
@@ -153,3 +161,8 @@ class Llama(Network):
             else:
                 original[name] = tensor
         return original
+
+
+def _unit(config: LlamaConfig, quantize: str | None) -> int:
+    """A quantised model is cut between groups, so its weights do not depend on the rank count."""
+    return 1 if quantize is None or config.intermediate_size % GROUP else GROUP

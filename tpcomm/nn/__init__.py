@@ -6,6 +6,7 @@ from tpcomm.nn.convert import parallelize
 from tpcomm.nn.gradients import sum_gradients
 from tpcomm.nn.layout import Layout, layouts
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tpcomm.nn.quantization import quantize_
 from tpcomm.nn.scaler import GradScaler
 from tpcomm.nn.split import HeadSplit, Split
 from tpcomm.nn.state_dict import full_state_dict, load_full_state_dict
@@ -28,6 +29,7 @@ __all__ = [
     "layouts",
     "load_full_state_dict",
     "parallelize",
+    "quantize_",
     "sum_gradients",
     "unguarded",
     "vocab_parallel_cross_entropy",

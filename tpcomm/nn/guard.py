@@ -355,7 +355,7 @@ def _replicated_values(module: nn.Module, rank: int) -> Iterable[tuple[str, Tens
     """A module's replicated parameters, and the parts of its shards that other ranks share."""
     records = split_layouts(module)
     for name, parameter in module.named_parameters(recurse=False):
-        if parameter.is_meta:
+        if parameter.is_meta or (name in records and not parameter.is_floating_point()):
             continue
         if (layout := records.get(name)) is None:
             yield name, parameter

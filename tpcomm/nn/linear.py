@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from tpcomm import ops
 from tpcomm.communicator import Sizes
-from tpcomm.kernels import Weight
 from tpcomm.nn.gradients import synced
 from tpcomm.nn.layout import Layout, recorded_layouts
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
@@ -119,10 +118,11 @@ class ColumnParallelLinear(_ParallelLinear):
         if self.sequence_parallel:
             dim = wrap_dim(self.sequence_dim, x.ndim)
             sizes = exchange_sizes(x, dim, comm) if sizes is None else sizes
-            out = ops.all_gather_linear(x, weight, bias, dim, sizes, comm=comm)
+            matrix = self._stored_weight(weight).matrix(x.dtype)
+            out = ops.all_gather_linear(x, matrix, bias, dim, sizes, comm=comm)
         else:
             x = ops.all_reduce_grad(x, comm=comm) if self.sum_input_grad else x
-            out = local_linear(x, Weight(weight, self.weight_format), bias)
+            out = local_linear(x, self._stored_weight(weight), bias)
         return ops.all_gather(out, -1, self.split.sizes, comm=comm) if self.gather_output else out
 
 
@@ -172,11 +172,11 @@ class RowParallelLinear(_ParallelLinear):
             x = ops.scatter(x, -1, self.split.sizes, comm=comm)
         weight = self.weight.T if self.transposed else self.weight
         if self.sequence_parallel:
-            dim = self.sequence_dim
-            out = ops.linear_reduce_scatter(x, weight, self.bias, dim, sizes, comm=comm)
+            dim, matrix = self.sequence_dim, self._stored_weight(weight).matrix(x.dtype)
+            out = ops.linear_reduce_scatter(x, matrix, self.bias, dim, sizes, comm=comm)
         elif self.reduce_output:
-            stored = Weight(weight, self.weight_format)
+            stored = self._stored_weight(weight)
             return ops.linear_all_reduce(x, stored, self.bias, residual, comm=comm)
         else:
-            out = local_linear(x, Weight(weight, self.weight_format), None)
+            out = local_linear(x, self._stored_weight(weight), None)
         return out if residual is None else out + residual

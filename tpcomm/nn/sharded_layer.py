@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcomm.kernels import Weight
 from tpcomm.nn.guard import watch_for
 from tpcomm.nn.layout import Layout, record_layout, recorded_layouts
 from tpcomm.nn.misuse import require_data_parallel
@@ -20,6 +21,7 @@ class ShardedLayer(nn.Module):
     """A layer that holds this rank's shards of a torch layer's parameters, under their names."""
 
     weight: nn.Parameter
+    _no_floats: Tensor  # of a quantised layer: an empty buffer, which follows the model's casts
     weight_format = "dense"  # how `weight` encodes its rows: a `kernels.Weight.format`
 
     def __init__(
@@ -44,6 +46,19 @@ class ShardedLayer(nn.Module):
             for group in value.device_mesh.get_all_groups():
                 require_data_parallel(group, self.comm, "fully_shard")
         super().__setattr__(name, value)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the weight, or of the activations if the weight is quantised."""
+        return self.weight.dtype if self.weight_format == "dense" else self._no_floats.dtype
+
+    def _stored_weight(self, values: Tensor) -> Weight:
+        if self.weight_format != "dense" and self.training and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"this layer is quantised to {self.weight_format}, for inference: call eval() on "
+                "the model, and train one that is not quantised"
+            )
+        return Weight(values, self.weight_format)
 
     @classmethod
     def _like(cls, layer: Any, **options: Any) -> Any:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from tpcomm import ops
 from tpcomm.communicator import Sizes
-from tpcomm.kernels import Weight
 from tpcomm.nn.layout import Layout
 from tpcomm.nn.sharded_layer import ShardedLayer, SplitLike
 from tpcomm.ops.embedding import TokenRun, check_tokens, embedding_all_reduce, embedding_part
@@ -72,7 +71,7 @@ class VocabParallelEmbedding(ShardedLayer):
         """`sizes` are the ranks' sequence lengths."""
         if self._watch is not None:
             self._watch(True, ids)
-        weight, dtype = Weight(self.weight, self.weight_format), self.weight.dtype
+        weight, dtype = self._stored_weight(self.weight), self.compute_dtype
         run = TokenRun(self.start, self.num_embeddings, self.padding_idx)
         if self.sequence_parallel:
             rows = embedding_part(ids, weight, run, dtype)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tpcomm._C.replay import CallList
@@ -40,7 +39,7 @@ def embedding_part(ids: Tensor, weight: Weight, run: TokenRun, dtype: torch.dtyp
     if run.padding is not None and start <= run.padding < stop:
         padding = run.padding - start
     nearest = ids.clamp(start, stop - 1)
-    rows = Weight(F.embedding(nearest - start, weight.values, padding), weight.format).matrix(dtype)
+    rows = weight.rows(nearest - start, dtype, padding)
     return rows.masked_fill((nearest != ids).unsqueeze(-1), 0)
 
 

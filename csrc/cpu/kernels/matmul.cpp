@@ -29,10 +29,48 @@ struct ComputeBound {
 
 int64_t padded(int64_t k) { return (k + kStep - 1) / kStep * kStep; }
 
-// Part `part` of a step's kStep / kLanes vectors.
+// bf16 that is multiplied as it is, two to a lane, by an instruction that sums in fp32.
+struct PairedBFloat16 {
+  std::uint16_t bits;
+};
+
+// The vectors of a step.
+template <class T>
+constexpr int kParts = kStep / (std::is_same_v<T, PairedBFloat16> ? kPair : kLanes);
+
 template <class T>
 inline Vec load_part(const T* step, int part) {
-  return load_half(step + part / 2 * kPair, part % 2);
+  if constexpr (std::is_same_v<T, PairedBFloat16>) {
+    return load_raw<Vec>(step + part * kPair);
+  } else {
+    return load_half(step + part / 2 * kPair, part % 2);
+  }
+}
+
+template <class T>
+inline Vec add_products(Vec sum, Vec weight, Vec x) {
+#if defined(TPCOMM_ISA_AVX512)
+  if constexpr (std::is_same_v<T, PairedBFloat16>) {
+    // In assembly, since this build must also run on processors that lack the instruction.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weight), "v"(x));
+    return sum;
+  }
+#endif
+  return sum + weight * x;
+}
+
+// How many floats of a packed row stand for its first `at` elements.
+template <class T>
+constexpr int64_t packed_length(int64_t at) {
+  return at / kStep * kParts<T> * kLanes;
+}
+
+template <class Body>
+void with_element_type(DType dtype, Body&& body) {
+#if defined(TPCOMM_ISA_AVX512)
+  if (dtype == DType::kBFloat16 && uses_bf16_dot()) return body(PairedBFloat16{});
+#endif
+  with_float_type(dtype, body);
 }
 
 // The rows of x are cut into equal groups, of which this is the count.
@@ -60,8 +98,9 @@ struct PaddedStep {
 template <class T>
 void pack_group(const T* x, int64_t rows, int64_t k, float* packed) {
   const auto pack = [&](const T* step, int64_t row, int64_t at) {
-    for (int part = 0; part < kStep / kLanes; ++part) {
-      store(packed + at * rows + (part * rows + row) * kLanes, load_part(step, part));
+    for (int part = 0; part < kParts<T>; ++part) {
+      store(packed + packed_length<T>(at) * rows + (part * rows + row) * kLanes,
+            load_part(step, part));
     }
   };
   for (int64_t row = 0; row < rows; ++row, x += k) {
@@ -102,7 +141,7 @@ template <class T, class Shape, int kGroup>
       }
     }
 #pragma GCC unroll 8
-    for (int part = 0; part < kStep / kLanes; ++part) {
+    for (int part = 0; part < kParts<T>; ++part) {
       Vec weight[kRuns];
 #pragma GCC unroll 8
       for (int run = 0; run < kRuns; ++run) {
@@ -112,7 +151,9 @@ template <class T, class Shape, int kGroup>
       for (int row = 0; row < kGroup; ++row, x += kLanes) {
         const Vec value = load(x);
 #pragma GCC unroll 8
-        for (int run = 0; run < kRuns; ++run) sum[run * kGroup + row] += weight[run] * value;
+        for (int run = 0; run < kRuns; ++run) {
+          sum[run * kGroup + row] = add_products<T>(sum[run * kGroup + row], weight[run], value);
+        }
       }
     }
   }
@@ -125,7 +166,8 @@ template <class T, class Shape, int kGroup>
 [[gnu::noinline]] void multiply_panel(const Matmul& problem, const int64_t* starts, int64_t tiles,
                                       const float* x, float* out, Lookahead& ahead) {
   constexpr int kRuns = Shape::kRuns, kSums = kRuns * kGroup;
-  constexpr int64_t kBlock = kBlockBytes / (kGroup * kStep * sizeof(float)) * kStep;
+  constexpr int64_t kBlock =
+      kBlockBytes / (kGroup * packed_length<T>(kStep) * sizeof(float)) * kStep;
   const int64_t k = problem.k, whole = k / kStep * kStep;
   const int64_t block = Shape::kTiles == 1 ? whole : kBlock;
   const T* weight = static_cast<const T*>(problem.weight);
@@ -137,7 +179,8 @@ template <class T, class Shape, int kGroup>
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t offset = tile * k + at;
       for (int run = 0; run < kRuns; ++run) rows[run] = weight + starts[run] * k + offset;
-      multiply_tile<T, Shape, kGroup>(rows, x + at * kGroup, length, at == 0, sums[tile],
+      multiply_tile<T, Shape, kGroup>(rows, x + packed_length<T>(at) * kGroup, length, at == 0,
+                                      sums[tile],
                                       {ahead.distance - offset * int64_t{sizeof(T)}, ahead.stride});
       ahead.distance += length / kStep * ahead.stride;
     }
@@ -149,7 +192,8 @@ template <class T, class Shape, int kGroup>
         tails[run].fill(weight + (starts[run] + tile) * k + whole, k - whole);
         rows[run] = tails[run].values;
       }
-      multiply_tile<T, Shape, kGroup>(rows, x + whole * kGroup, kStep, whole == 0, sums[tile], {});
+      multiply_tile<T, Shape, kGroup>(rows, x + packed_length<T>(whole) * kGroup, kStep, whole == 0,
+                                      sums[tile], {});
     }
     for (int i = 0; i < kSums; ++i) {
       out[i % kGroup * problem.n + starts[i / kGroup] + tile] = sum_lanes(sums[tile][i]);
@@ -190,7 +234,7 @@ void multiply_runs(const Matmul& problem, int64_t first, int64_t last) {
 
 template <>
 void pack_rows<kIsa>(const Matmul& problem, const void* x) {
-  with_float_type(problem.dtype, [&](auto type) {
+  with_element_type(problem.dtype, [&](auto type) {
     const int64_t k = problem.k;
     for_each_group(problem.rows, [&](int64_t first, int64_t count) {
       pack_group(static_cast<const decltype(type)*>(x) + first * k, count, k,
@@ -201,7 +245,7 @@ void pack_rows<kIsa>(const Matmul& problem, const void* x) {
 
 template <>
 void multiply_columns<kIsa>(const Matmul& problem, int64_t first, int64_t last) {
-  with_float_type(problem.dtype, [&](auto type) {
+  with_element_type(problem.dtype, [&](auto type) {
     using T = decltype(type);
     if (problem.rows <= MemoryBound::kGroup) {
       multiply_runs<T, MemoryBound>(problem, first, last);

@@ -18,7 +18,7 @@ struct Matmul {
   float* out;
 };
 
-// Fills `packed` with x in fp32, in the order in which multiply_columns reads it.
+// Fills `packed` with x, in the form and order in which multiply_columns reads it.
 template <Isa>
 void pack_rows(const Matmul& problem, const void* x);
 

@@ -9,6 +9,9 @@ namespace {
 
 using std::int64_t;
 
+// The most rows of x at a time, so that they stay in L2 while the weight passes.
+constexpr int64_t kBlockRows = 96;
+
 thread_local Scratch normed_rows, products;
 
 template <class T>
@@ -42,19 +45,23 @@ void finish_row(const float* product, const T* bias, bool gated, int64_t width, 
 template <>
 void norm_linear<kIsa>(const NormLinear& op, int threads) {
   const int64_t n = op.weight.out_features(), k = op.weight.in_features();
+  const int64_t width = op.gated ? n / 2 : n;
   with_float_type(op.dtype, [&](auto type) {
     using T = decltype(type);
-    T* normed = normed_rows.get<T>(op.rows * k);
-    float* product = products.get<float>(op.rows * n);
-    for (int64_t row = 0; op.scale && row < op.rows; ++row) {
-      rms_norm(static_cast<const T*>(op.x) + row * k, static_cast<const T*>(op.scale), op.eps, k,
-               normed + row * k);
-    }
-    matmul_f32(op.scale ? normed : op.x, op.weight, 0, n, product, op.dtype, op.rows, threads);
-    const int64_t width = op.gated ? n / 2 : n;
-    for (int64_t row = 0; row < op.rows; ++row) {
-      finish_row(product + row * n, static_cast<const T*>(op.bias), op.gated, width,
-                 static_cast<T*>(op.out) + row * width);
+    for (int64_t first = 0, left = (op.rows + kBlockRows - 1) / kBlockRows; left > 0; --left) {
+      const int64_t rows = (op.rows - first) / left;
+      const T* x = static_cast<const T*>(op.x) + first * k;
+      T* normed = normed_rows.get<T>(rows * k);
+      float* product = products.get<float>(rows * n);
+      for (int64_t row = 0; op.scale && row < rows; ++row) {
+        rms_norm(x + row * k, static_cast<const T*>(op.scale), op.eps, k, normed + row * k);
+      }
+      matmul_f32(op.scale ? normed : x, op.weight, 0, n, product, op.dtype, rows, threads);
+      for (int64_t row = 0; row < rows; ++row) {
+        finish_row(product + row * n, static_cast<const T*>(op.bias), op.gated, width,
+                   static_cast<T*>(op.out) + (first + row) * width);
+      }
+      first += rows;
     }
   });
 }

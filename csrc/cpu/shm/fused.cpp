@@ -77,8 +77,8 @@ void linear_all_reduce(Team& team, const Tensor& x, const Weight& weight,
   require(threads >= 1 && threads <= 4096, "cannot run on ", threads, " threads");
 
   team.collective(Call(Kind::kLinearAllReduce).on(out), [&] {
-    const std::size_t columns_per_slot = kSlotBytes / sizeof(float) / rows;
-    for_each_chunk(n, columns_per_slot, [&](std::size_t column, std::size_t columns) {
+    const std::size_t panels_per_slot = kSlotBytes / sizeof(float) / rows / kPanelRows;
+    for_each_chunk(n, panels_per_slot * kPanelRows, [&](std::size_t column, std::size_t columns) {
       cpu::matmul_f32(x.data, weight, column, columns, reinterpret_cast<float*>(team.next_slot()),
                       out.dtype, rows, threads);
       team.step();

@@ -31,15 +31,20 @@ def prepare(
         int, typer.Option(min=1, max=_MAX_LENGTH, help="Its side that is split over the ranks.")
     ] = 2048,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
     seconds: Seconds = 0.5,
 ) -> Measure:
     """Time each fused op against the two steps that it replaces, by default in bfloat16."""
     for name in set(fused or ()) - set(linear.FUSED):
         raise typer.BadParameter(f"{name!r} is not one of {', '.join(linear.FUSED)}")
+    if quantize:
+        if set(fused or ()) - {linear.FUSED[0]}:
+            raise typer.BadParameter(f"only {linear.FUSED[0]} takes a quantised weight")
+        fused = [linear.FUSED[0]]
     cases = list(itertools.product(fused or linear.FUSED, rows or (1, 4, 16, 256)))
 
     def measure(comm: Communicator) -> Report:
         shown = progress(comm, cases, lambda case: f"{case[0]}, rows: {case[1]}")
-        return linear.run(comm, shown, hidden, inner, dtype or torch.bfloat16, seconds)
+        return linear.run(comm, shown, hidden, inner, dtype or torch.bfloat16, seconds, quantize)
 
     return measure

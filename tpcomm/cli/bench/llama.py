@@ -49,6 +49,7 @@ def prepare(
         int, typer.Option(min=1, max=1000, help="Turns for each contender, of at least one call.")
     ] = 5,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
     seconds: Seconds = 1.0,
 ) -> Measure:
     """Time a Llama: by default decoding after 32 tokens, and a prefill of 256."""
@@ -72,14 +73,15 @@ def prepare(
         if shape:
             name, folder = f"{shape} with random weights", None
             llama.check_cases(cases, llama.SHAPES[shape])
-            loaded = Llama.from_config(llama.SHAPES[shape], dtype or torch.bfloat16, comm=comm)
+            config, wide = llama.SHAPES[shape], dtype or torch.bfloat16
+            loaded = Llama.from_config(config, wide, quantize=quantize, comm=comm)
         else:
             from tpcomm.llama import files
 
             name = model or DEFAULT_MODEL
             folder = files.find_folder(name, revision)
             llama.check_cases(cases, files.read_config(folder))
-            loaded = Llama.from_pretrained(folder, dtype, comm=comm)
+            loaded = Llama.from_pretrained(folder, dtype, quantize=quantize, comm=comm)
         shown = progress(comm, cases, str)
         return llama.run(loaded, name, folder, cases, wanted, seconds, rounds, shown)
 

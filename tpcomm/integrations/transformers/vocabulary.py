@@ -80,7 +80,7 @@ class _ScaledEmbedding(VocabParallelEmbedding):
 
     def forward(self, ids: Tensor, **options: Any) -> Tensor:
         scale = self.embed_scale
-        scale = scale.to(self.weight.dtype) if isinstance(scale, Tensor) else scale
+        scale = scale.to(self.compute_dtype) if isinstance(scale, Tensor) else scale
         return super().forward(ids, **options) * scale
 
 

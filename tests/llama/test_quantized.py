@@ -1,0 +1,121 @@
+"""Quantised models, against transformers with weights that the gguf package has rounded."""
+
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+import tpcomm
+from tests.kernels.test_quantized import by_gguf
+from tests.llama.reference import random_ids, relative_error, stepped_logits
+from tests.llama.tiny import write_checkpoint
+from tests.models.tiny import tiny_model
+from tests.nccl.pools import gpu_ranks
+from tpcomm.cli import app
+from tpcomm.llama import Llama
+
+# On three ranks the MLP's 7 groups split unevenly, and two ranks share each KV head.
+SIZES = {"hidden_size": 96, "intermediate_size": 224, "head_dim": 32, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2}
+IDS = random_ids(2, 20)
+ROUNDING = 0.04  # of activations to int8, through two layers; int4 weights move logits by 0.2
+
+
+def rounded_by_gguf(model, format):
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) or layer in ends:
+            layer.weight.data = by_gguf(layer.weight.detach(), "int8" if layer in ends else format)
+        elif type(layer).__name__ == "Conv1D":
+            layer.weight.data = by_gguf(layer.weight.detach().T, format).T
+    return model
+
+
+def reference_logits(folder, format):
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        return rounded_by_gguf(AutoModelForCausalLM.from_pretrained(folder), format)(IDS).logits
+
+
+@pytest.mark.parametrize(("size", "tied"), [(1, False), (2, True), (3, False)])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_prefill_and_decoding(ranks, tmp_path, format, size, tied):
+    folder = write_checkpoint(tmp_path, **SIZES, tie_word_embeddings=tied)
+    expected = reference_logits(folder, format)
+
+    def body(comm):
+        model = Llama.from_pretrained(folder, quantize=format)
+        assert relative_error(model(IDS), expected) < ROUNDING
+        assert relative_error(stepped_logits(model, IDS, 6), expected[:, 5:]) < ROUNDING
+        # In fp64 the definitions run, so nothing but the weights is rounded.
+        assert relative_error(model.double()(IDS), expected) < 1e-5
+
+    ranks.run(size, body)
+
+
+@pytest.mark.gpu
+def test_on_gpus_the_definitions_run(tmp_path):
+    folder = write_checkpoint(tmp_path, **SIZES)
+    expected = reference_logits(folder, "int4")
+
+    def body(comm):
+        model = Llama.from_pretrained(folder, quantize="int4")
+        assert relative_error(stepped_logits(model, IDS, 16).cpu(), expected[:, 15:]) < 1e-3
+
+    gpu_ranks.run(2, body)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2"])
+def test_quantize_takes_any_model_with_tpcomms_layers(ranks, kind):
+    def make():
+        sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
+        sizes |= {} if kind == "gpt2" else {"head_dim": 32, "intermediate_size": 64}
+        return tiny_model(kind, vocab_size=259, **sizes)
+
+    def body(comm):
+        model = tpcomm.parallelize(make())
+        assert tpcomm.quantize_(model, "int4") is model
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+        expected = rounded_by_gguf(make(), "int4")(IDS).logits.detach()
+        assert relative_error(model(IDS).logits, expected) < ROUNDING
+        assert model.generate(IDS[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 23)
+
+    ranks.run(2, body)
+
+
+def test_what_cannot_work_is_refused_by_name(ranks, tmp_path):
+    folder = write_checkpoint(tmp_path / "fits", **SIZES)
+    odd = write_checkpoint(tmp_path / "odd", **SIZES | {"intermediate_size": 100})
+
+    def body(comm):
+        with pytest.raises(ValueError, match=r"down_proj: its 100 input features are no multiple"):
+            Llama.from_pretrained(odd, quantize="int8")
+        with pytest.raises(ValueError, match="int8 and int4, not 'int2'"):
+            Llama.from_pretrained(folder, quantize="int2")
+        plain = Llama.from_pretrained(folder)
+        with pytest.raises(ValueError, match=r"down_proj: the ranks hold \(112, 112\)"):
+            tpcomm.quantize_(plain, "int8")
+        assert all(parameter.is_floating_point() for parameter in plain.parameters())
+        model = Llama.from_pretrained(folder, quantize="int4")
+        for save in tpcomm.full_state_dict, lambda model: tpcomm.save(tmp_path / "saved", model):
+            with pytest.raises(ValueError, match=r"quantised .* cannot be saved"):
+                save(model)
+        with pytest.raises(RuntimeError, match="for inference"):
+            model.train()(IDS)
+
+    ranks.run(2, body)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "generate --max-new-tokens 3 --model FOLDER",
+        "bench llama --context 4 --seconds 0.01 --rounds 1 --model FOLDER",
+        "bench linear --rows 1 --hidden 1024 --inner 1024 --seconds 0.01",
+    ],
+)
+def test_the_commands_take_quantize(tmp_path, words):
+    words = words.replace("FOLDER", str(write_checkpoint(tmp_path, **SIZES))).split()
+    result = CliRunner().invoke(app, [*words, "--quantize", "int4", "--device", "cpu"])
+    assert result.exit_code == 0 and "int4" in result.output, result.output
