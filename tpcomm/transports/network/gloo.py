@@ -42,6 +42,7 @@ class GlooTransport(NetworkTransport):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, GlooLink(group))
+        self._take_shortcuts()
 
     def _open_like(self, group: Group) -> "GlooTransport":
         return GlooTransport(group)

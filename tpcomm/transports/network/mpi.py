@@ -21,8 +21,10 @@ from tpcomm.transports.network.link import (
 )
 from tpcomm.transports.network.transport import NetworkTransport
 
-# MPI's counts have 32 bits. Pieces much smaller than that show whether data is still flowing.
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 4 << 20  # MPI's counts have 32 bits
+# From 64 KiB on, Open MPI's TCP transport first asks the receiver. A few smaller pieces are faster.
+_EAGER_BYTES, _MOST_EAGER_PIECES = 48 << 10, 3
+_QUICK_TESTS = 200  # before a wait begins to look at the clock, and to yield
 
 # MPI may go on using the memory of a request that could not be cancelled.
 _abandoned: list[Any] = []
@@ -33,6 +35,7 @@ class MpiTransport(NetworkTransport):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, MpiLink(group))
+        self._take_shortcuts()
 
     def _open_like(self, group: Group) -> "MpiTransport":
         return MpiTransport(group)
@@ -54,18 +57,26 @@ class MpiLink(Link):
     def transfer(
         self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
-        pieces = []
+        pieces, at = [], self._mpi.buffer.fromaddress
         try:
             for start, messages in (self._comm.Irecv, receives), (self._comm.Isend, sends):
                 for peer, x in messages:
-                    memory = self._mpi.buffer.fromaddress(x.data_ptr(), x.nbytes)
-                    tag = self.tag(label, len(memory))
-                    for offset in range(0, len(memory), PIECE_BYTES):
-                        piece = memory[offset : offset + PIECE_BYTES]
-                        pieces.append((offset, start([piece, self._mpi.BYTE], peer, tag)))
-            for _, request in sorted(pieces, key=lambda piece: piece[0]):
-                if not request.Test():
-                    poll_until(request.Test, check)  # MPI's own waits spin, and ignore signals
+                    address, nbytes = x.data_ptr(), x.nbytes
+                    tag = self.tag(label, nbytes)
+                    is_short = nbytes <= _MOST_EAGER_PIECES * _EAGER_BYTES
+                    step = _EAGER_BYTES if is_short else PIECE_BYTES
+                    for offset in range(0, nbytes, step):
+                        piece = at(address + offset, min(step, nbytes - offset))
+                        pieces.append((offset, start(piece, peer, tag)))
+            if len(pieces) > len(sends) + len(receives):
+                pieces.sort(key=lambda piece: piece[0])
+            for _, request in pieces:  # MPI's own waits spin for ever, and ignore signals
+                is_done = request.Test
+                for _ in range(_QUICK_TESTS):
+                    if is_done():
+                        break
+                else:
+                    poll_until(is_done, check)
         except BaseException as error:
             self._is_clean = False
             _abandoned.append((sends, receives))

@@ -14,6 +14,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -23,12 +24,13 @@ from tpcomm.bootstrap.deadline import Deadline
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, CommTimeoutError, MismatchError
 from tpcomm.sharding import Parts, split_sizes
-from tpcomm.transports.base import Transport
+from tpcomm.transports.base import NO_SHORTCUTS, Transport
 from tpcomm.transports.calls import Call, QueueKey, digest
 from tpcomm.transports.comparison import Counts, compare
 from tpcomm.transports.network.arithmetic import reduce_into
 from tpcomm.transports.network.failure_detector import Entry, FailureDetector
 from tpcomm.transports.network.link import Link, LinkError, Messages, poll_until
+from tpcomm.transports.network.shortcuts import OneRound, SumShortcuts
 
 CHUNK_BYTES = 16 << 20  # reductions go chunk by chunk, which bounds their scratch memory
 ONE_ROUND_BYTES = 128 << 10  # up to here, sending everything to everyone beats two rounds
@@ -52,7 +54,7 @@ class NetworkTransport(Transport):
         self._link = link
         self._everyone = range(self.size)
         self._detector = FailureDetector(group, link)
-        self._callers: dict[QueueKey, Call] = {}  # taken in one step, so by one thread only
+        self._callers: dict[QueueKey, object] = {}  # taken in one step, so by one thread only
         self._active: dict[QueueKey, Entry] = {}
         self._intrusion: CommError | None = None  # a second caller came while the first was inside
         self._signal = torch.ones(1, dtype=torch.uint8, device="cpu")  # goes ahead of each send
@@ -61,6 +63,12 @@ class NetworkTransport(Transport):
         self._kept: dict[str, Tensor] = {}
         self._ending = threading.RLock()
         self._failure: CommError | None = None
+
+    def _take_shortcuts(self) -> None:
+        """For a subclass whose `all_reduce` is this one."""
+        if self.size > 1:
+            most = CHUNK_BYTES if self.size == 2 else ONE_ROUND_BYTES // (self.size - 1)
+            self.shortcuts = SumShortcuts(self.sum_in_one_round, self.rank, self.size, most)
 
     def all_reduce(self, src: Tensor, dst: Tensor, op: str) -> None:
         with self._during(Call("all_reduce", src.dtype, src.shape, op)):
@@ -151,6 +159,7 @@ class NetworkTransport(Transport):
 
     def start_comparing(self) -> None:
         self.capabilities = self.capabilities._replace(compares_calls=True)
+        self.shortcuts = NO_SHORTCUTS
 
     def compare(self, call: Call, number: int, counts: Counts | None = None) -> None:
         # It counts among this transport's own calls, so errors speak of it, not of its comparison.
@@ -183,16 +192,7 @@ class NetworkTransport(Transport):
         self, call: Call, queue: QueueKey = None, counts: Counts | None = None
     ) -> Iterator[None]:
         """Count the block as `call`, keep other callers out of its queue, and explain a failure."""
-        if self._failure is not None:
-            raise failed_earlier(self._failure)
-        if self._callers.setdefault(queue, call) is not call:
-            # The first caller leaves the group. This may be a signal handler in the midst of it.
-            self._intrusion = CommError(
-                f"two threads of {self.group.describe([self.rank])} were in one communicator at "
-                f"once ({call}): give each its own, with split"
-            )
-            raise CommError(str(self._intrusion))
-        entry = self._active[queue] = self._detector.begin(call, queue)
+        entry = self._enter(call, queue)
         try:
             if self._detector.alarm or self._intrusion:
                 raise _Hopeless
@@ -205,15 +205,51 @@ class NetworkTransport(Transport):
                 self._end_message(entry, *queue)
             if self._intrusion:  # which thread's call has met which of the peers' is unknown
                 raise _Hopeless
-        except (_Hopeless, LinkError, CommError) as error:
-            leave = partial(self._detector.fail, entry, self._intrusion or self._cause(error))
-            raise self._end(CommError(f"{entry} has failed"), leave) from None
         except BaseException as error:
-            failure = CommError(f"{entry} was interrupted by {error!r}")
-            self._end(failure, partial(self._detector.leave, "interrupted"))
-            raise
+            self._fail(entry, error)
         finally:
             del self._active[queue], self._callers[queue]
+
+    def sum_in_one_round(self, plan: OneRound, x: Tensor, out: Tensor) -> None:
+        """`all_reduce`, with all that depends only on the call worked out before.
+
+        It sends the same messages, so ranks may differ in which of the two they call.
+        """
+        entry = self._enter(plan.call, None)
+        try:
+            if self._detector.alarm or self._intrusion:
+                raise _Hopeless
+            sends, label = [(peer, x) for peer, _ in plan.receives], plan.digest + entry.number
+            check = self._checker(entry, sends, plan.receives)
+            self._link.transfer(sends, plan.receives, 2 * label, check)
+            plan.sum_into(out, x)
+            if self._intrusion:
+                raise _Hopeless
+        except BaseException as error:
+            self._fail(entry, error)
+        finally:
+            del self._active[None], self._callers[None]
+
+    def _enter(self, call: Call, queue: QueueKey) -> Entry:
+        if self._failure is not None:
+            raise failed_earlier(self._failure)
+        if self._callers.setdefault(queue, token := [call]) is not token:
+            # The first caller leaves the group. This may be a signal handler in the midst of it.
+            self._intrusion = CommError(
+                f"two threads of {self.group.describe([self.rank])} were in one communicator at "
+                f"once ({call}): give each its own, with split"
+            )
+            raise CommError(str(self._intrusion))
+        entry = self._active[queue] = self._detector.begin(call, queue)
+        return entry
+
+    def _fail(self, entry: Entry, error: BaseException) -> NoReturn:
+        if isinstance(error, _Hopeless | LinkError | CommError):
+            leave = partial(self._detector.fail, entry, self._intrusion or self._cause(error))
+            raise self._end(CommError(f"{entry} has failed"), leave) from None
+        failure = CommError(f"{entry} was interrupted by {error!r}")
+        self._end(failure, partial(self._detector.leave, "interrupted"))
+        raise error
 
     def _cause(self, error: Exception) -> CommError | None:
         """None if `error` only follows from what another rank did."""
@@ -236,6 +272,7 @@ class NetworkTransport(Transport):
     def _release(self, stranded: bool) -> None:
         self._link.close(stranded=stranded, quiet=self._detector.has_heard_all and not self._active)
         self._kept.clear()
+        self.shortcuts = NO_SHORTCUTS
 
     def _exchange(self, mine: Tensor, queue: QueueKey) -> Tensor:
         """A comparison's messages, whose labels are the same whatever the call."""
