@@ -22,6 +22,16 @@ test-slow: .venv/dev .venv/built
 
 test-all: test test-slow
 
+# The second run delays all work on side streams and the third on default streams, to expose races.
+SIMULATED = scripts/simulate-gpus 2 python -m pytest -m gpu -n 3 --dist loadfile
+OF_STREAMS = tests/gpu/test_nccl.py tests/nccl/test_overlap.py tests/nccl/test_messages.py \
+	tests/process_group
+
+test-gpu-sim: .venv/built
+	$(SIMULATED) $(ARGS)
+	TPCOMM_SIM_SIDE_LAG_US=2000 $(SIMULATED) $(OF_STREAMS)
+	TPCOMM_SIM_DEFAULT_LAG_US=2000 $(SIMULATED) $(OF_STREAMS)
+
 test-torch-suite: .venv/dev .venv/built
 	$(BIN)/python -m tests.torch_suite $(ARGS)
 

@@ -57,7 +57,9 @@ def write_gguf(folder: Path, config: LlamaConfig, path: Path) -> None:
     for name in weights.shapes:
         tensor, theirs = weights.read(name), names.get_name(name, [".weight"])
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            tensor = (
+                tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         if tensor.ndim == 1:
             writer.add_tensor(theirs, tensor.float().numpy())
         else:
@@ -192,7 +194,9 @@ def main() -> None:
             quantize = None if format == "bf16" else format
             model = Llama.from_pretrained(folder, torch.bfloat16, quantize=quantize)
             for row in race(model, other, ids, reference, lend, options.rounds):
-                report.rows.append(Row(f"{row.case}, {format}", row.contender, row.timing, row.metrics))
+                report.rows.append(
+                    Row(f"{row.case}, {format}", row.contender, row.timing, row.metrics)
+                )
             if other is not None:
                 other.close()
         if comm.rank == 0:

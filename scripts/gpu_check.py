@@ -1,6 +1,7 @@
 """Builds tpcomm for this machine's GPUs, tests and benchmarks it, and writes a JSON report.
 
-It uses the Python that runs it and no network, and goes on past a failure.
+Part 1 needs no second rank on NCCL, and has the most valuable results. Part 2 has the rest. It uses
+the Python that runs it and no network, and goes on past a failure.
 """
 
 import argparse
@@ -30,8 +31,11 @@ TPCOMM = [PYTHON, "-m", "tpcomm"]
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu"]
 
 SECONDS = 465
-TIMING_SHARE = 0.36  # of the time, kept for the steps that need the GPUs to themselves
+FIRST_PART_SHARE = 0.6  # of the time, when both parts run
+TIMING_SHARE = 0.4  # of part 2's time, kept for the steps that need the GPUs to themselves
 TEST_SHARDS = 4  # GPU tests mostly wait for processes and communicators to start
+KERNEL_TESTS = ("tests/kernels/", "tests/peer/test_gpu_kernels.py")  # they never call NCCL
+SHARING = "NCCL on a shared GPU"
 
 PROBE = """
 import importlib.metadata, json, platform, torch
@@ -53,6 +57,13 @@ import sys
 from tests.llama.tiny import write_checkpoint
 write_checkpoint(sys.argv[1], hidden_size=256, intermediate_size=704, num_hidden_layers=4,
                  num_attention_heads=16, num_key_value_heads=8, head_dim=16)
+"""
+TWO_RANKS = """
+import torch, tpcomm
+with tpcomm.init("nccl", timeout=30) as comm:
+    x = comm.all_reduce_(torch.ones(1024, device=comm.device))
+    comm.synchronize()
+    assert x.eq(2).all()
 """
 BUILD_INFO = "import json, tpcomm; print(json.dumps(tpcomm.build_info()))"
 
@@ -80,6 +91,7 @@ class Plan:
         self._model = scratch / "model"
         self._needs_gpu = None if gpus else "needs a GPU"
         self._size = max(len(gpus), 2)
+        self.nccl_obstacle: str | None = None  # why there can be no second rank on NCCL
 
     def build(self, cuda: bool) -> Step:
         archs = " ".join(sorted({gpu["arch"] for gpu in self._gpus}))
@@ -97,14 +109,21 @@ class Plan:
 
         return Step("list tests", [*PYTEST, "--collect-only"], 90, read=read)
 
-    def tests(self, names: list[str]) -> list[Step]:
+    def tests(self, names: list[str], kind: str, obstacle: str | None = None) -> list[Step]:
         def shard(number: int) -> Step:
-            results = self._scratch / f"tests-{number}.xml"
+            results = self._scratch / f"tests-{kind}-{number}.xml"
             options = [f"--junitxml={results}", "--tb=short", "--timeout=90", "--durations=5"]
             command = [*PYTEST, *options, *names[number::TEST_SHARDS]]
-            return Step(f"tests {number + 1}", command, SECONDS, read=lambda _: read_junit(results))
+            step = Step(f"tests of {kind} {number + 1}", command, SECONDS, obstacle=obstacle)
+            step.read = lambda _: read_junit(results)
+            return step
 
         return [shard(number) for number in range(min(TEST_SHARDS, len(names)))]
+
+    def sharing_probe(self) -> Step:
+        obstacle = None if len(self._gpus) == 1 else "needs exactly one GPU"
+        command = [PYTHON, "-c", TWO_RANKS]
+        return Step(SHARING, command, 60, self._environments(), obstacle=obstacle)
 
     def sanitizers(self) -> list[Step]:
         folders = [os.environ["PATH"], f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
@@ -130,23 +149,32 @@ class Plan:
             for tool in ("memcheck", "racecheck", "synccheck")
         ]
 
-    def generate(self) -> Step:
+    def generate(self, backend: str) -> Step:
         options = ["--model", self._model, "--max-new-tokens", "16", "--ignore-eos"]
-        return self._on_ranks("generate", ["generate", *options], "nccl", 120)
+        step = self._on_ranks(f"generate {backend}", ["generate", *options], backend, 120)
+        step.obstacle = step.obstacle or (self._needs_gpu if backend == "peer" else None)
+        return step
 
-    def timings(self) -> list[Step]:
+    def kernel_timings(self) -> list[Step]:
         """The most wanted first, since time may run out."""
+        fits = self._gpus and self._gpus[0]["bytes"] > 40 << 30
+        too_small = None if fits else "needs a GPU with 40 GiB"
+        decode = ["--shape", "8b", "--context", "32", "--context", "4096", "--device", "cuda"]
+        beside = self._bench("llama", [*decode, "--peer", "transformers"], None, too_small)
+        plain = self._bench(
+            "llama", [*decode, "--peer", "none"], None, too_small, " by definitions"
+        )
+        plain.environments = [{"TPCOMM_CUDA_KERNELS": "0"}]
+        return [self._bench("peer-kernels", ["--rows", "1"], None, self._needs_gpu), beside, plain]
+
+    def rank_timings(self) -> list[Step]:
+        """Likewise, for those that need several ranks."""
         shared = None if len(self._gpus) > 1 else "needs two GPUs: ranks that share one take turns"
-        fits = self._gpus and self._gpus[0]["bytes"] > 20 << 30
-        too_small = None if fits else "needs a GPU with 20 GiB"
-        decode = ["--shape", "8b", "--context", "32", "--peer", "none", "--device", "cuda"]
         layer = ["--rows", "1", "--rows", "4096", "--hidden", "4096", "--inner", "4096"]
         return [
+            self._bench("host-time", [], "nccl"),
             self._finetune("nccl"),
             self._finetune("gloo"),
-            self._bench("host-time", [], "nccl"),
-            self._bench("peer-kernels", ["--rows", "1"], None, self._needs_gpu),
-            self._bench("llama", decode, None, too_small),
             self._bench("all-reduce", ["--seconds", "0.1"], "peer", shared),
             self._bench("linear", [*layer, "--seconds", "0.1"], "peer", shared),
         ]
@@ -162,58 +190,81 @@ class Plan:
         return step
 
     def _bench(
-        self, name: str, options: list[str], backend: str | None, obstacle: str | None = None
+        self,
+        name: str,
+        options: list[str],
+        backend: str | None,
+        obstacle: str | None = None,
+        variant: str = "",
     ) -> Step:
         """On all ranks if it has a `backend`, else in one process."""
-        results = self._scratch / f"{name}.json"
+        results = self._scratch / f"{name}{variant}.json"
         arguments: list[Any] = ["bench", name, *options, "--json", results]
-        step = Step(f"bench {name}", [*TPCOMM, *arguments], 70)
+        step = Step(f"bench {name}{variant}", [*TPCOMM, *arguments], 90)
         if backend:
             step = self._on_ranks(step.name, arguments, backend, step.limit)
-        step.read, step.obstacle = lambda _: json.loads(results.read_text()), obstacle
+        step.read = lambda _: json.loads(results.read_text())
+        step.obstacle = obstacle or step.obstacle
         return step
 
     def _on_ranks(self, name: str, arguments: list[Any], backend: str, limit: float) -> Step:
-        """Not with -n: ranks that share a GPU each need variables of their own."""
+        options = ["--backend", backend, "--timeout", "40"]
+        options += ["--device", "cuda" if self._gpus else "cpu"]
+        command, obstacle = [*TPCOMM, *arguments, *options], self.nccl_obstacle
+        return Step(name, command, limit, self._environments(), obstacle=obstacle)
+
+    def _environments(self) -> list[dict[str, str]]:
+        """Not -n: ranks that share a GPU each need variables of their own."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         size, gpus = self._size, len(self._gpus)
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
-        environments = [
+        return [
             {**job, "RANK": str(rank)}
             | (sharing.environment(rank, size, gpus) if gpus else host_library.environment())
             for rank in range(size)
         ]
-        options = ["--backend", backend, "--device", "cuda" if gpus else "cpu", "--timeout", "40"]
-        return Step(name, [*TPCOMM, *arguments, *options], limit, environments)
 
 
-def check(runner: Runner, plan: Plan, reserve: float) -> None:
+def check(runner: Runner, plan: Plan, parts: list[int], seconds: float) -> None:
     runner.run(plan.build(cuda=True), plan.write_model())
     if runner.steps["build"]["status"] != "passed":  # NCCL needs no kernels, so it can be checked
         runner.run(plan.build(cuda=False))
     info = Step("build info", [PYTHON, "-c", BUILD_INFO], 60, read=printed_json)
     runner.run(plan.list_tests(), info)
-    tests = plan.tests(runner.results("list tests") or [])
-    runner.run(*tests, *plan.sanitizers(), plan.generate(), reserve=reserve)
-    for step in plan.timings():
-        runner.run(step)
+    names = runner.results("list tests") or []
+    of_kernels = [name for name in names if name.startswith(KERNEL_TESTS)]
+    second = seconds * (1 - FIRST_PART_SHARE * (1 in parts)) * (2 in parts)
+    if 1 in parts:
+        runner.run(*plan.tests(of_kernels, "kernels"), reserve=second)
+        for step in plan.kernel_timings():
+            runner.run(step, reserve=second)
+        runner.run(*plan.sanitizers(), reserve=second)
+    if 2 in parts:
+        runner.run(plan.sharing_probe())
+        if runner.steps[SHARING]["status"] in ("failed", "timed out"):
+            plan.nccl_obstacle = "two NCCL ranks cannot share this GPU"
+        others = [name for name in names if name not in of_kernels]
+        tests = plan.tests(others, "ranks", plan.nccl_obstacle)
+        runner.run(*tests, *map(plan.generate, ["nccl", "peer"]), reserve=TIMING_SHARE * second)
+        for step in plan.rank_timings():
+            runner.run(step)
 
 
 def conclude(runner: Runner, gpus: int) -> bool:
     """Completes the report and prints its summary. True if nothing is wrong."""
     targets = [each for each in gpu_targets.judge(runner.results) if gpus or not each["is_speed"]]
-    wrong = [
-        name for name, step in runner.steps.items() if step["status"] in ("failed", "timed out")
-    ]
-    wrong += [each["name"] for each in targets if not (each["is_speed"] or each["met"])]
+    statuses = {name: step["status"] for name, step in runner.steps.items() if name != SHARING}
+    wrong = [name for name, status in statuses.items() if status in ("failed", "timed out")]
+    wrong += [each["name"] for each in targets if not each["is_speed"] and each["met"] is False]
     tests, lines = Counter[str](), []
     for name in runner.steps:
         if name.startswith("tests ") and (results := runner.results(name)):
             tests.update(results["counts"])
             failures = results["not_passed"].items()
             lines += [f"  {test}" for test, each in failures if each["outcome"] != "skipped"]
-    if gpus and not tests["passed"]:
+    was_tested = any(n.startswith("tests ") and s != "skipped" for n, s in statuses.items())
+    if gpus and not tests["passed"] and (was_tested or SHARING not in runner.steps):
         wrong.append("no GPU test passed")
     verdict = "failed" if wrong else "passed" if gpus else "rehearsed"
     runner.report |= {"verdict": verdict, "wrong": wrong, "tests": tests, "targets": targets}
@@ -243,6 +294,7 @@ def main() -> int:
         "--out", type=Path, default=ROOT / "build/gpu-check", help="for report.json and log.txt"
     )
     parser.add_argument("--seconds", type=int, default=SECONDS, help="for the whole run")
+    parser.add_argument("--part", type=int, choices=[1, 2], help="run only that; by default both")
     parser.add_argument("--rehearse", action="store_true", help="do what can be done with no GPU")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -252,6 +304,7 @@ def main() -> int:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",
     }
     try:
         runner = Runner(options.out, options.seconds, ROOT, variables)
@@ -265,7 +318,12 @@ def main() -> int:
         runner.save()
         sys.exit(f"The torch of {PYTHON} finds no GPU. --rehearse runs what it can on the CPU.")
     with tempfile.TemporaryDirectory() as scratch:
-        check(runner, Plan(gpus, Path(scratch)), TIMING_SHARE * options.seconds)
+        check(
+            runner,
+            Plan(gpus, Path(scratch)),
+            [options.part] if options.part else [1, 2],
+            options.seconds,
+        )
     passed = conclude(runner, len(gpus))
     print(f"The report and the log are in {options.out}")
     return 0 if passed else 1

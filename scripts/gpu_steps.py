@@ -19,7 +19,7 @@ VERSION = 1
 
 STOP_GRACE = 5.0  # seconds between SIGINT, on which pytest still writes its results, and SIGKILL
 _SHORTEST_STEP = 5.0
-_TAIL_CHARACTERS = 4000
+_TAIL_CHARACTERS, _TAIL_LINES = 4000, 15  # of a step's output: for the report, and for the screen
 
 
 @dataclass
@@ -90,6 +90,9 @@ class Runner:
                 log.write(f"===== {step.name}: {record['status']}\n{output}\n")
             self.save()
             print(f"{step.name}: {record['status']} in {record['seconds']} s", flush=True)
+            if record["status"] != "passed":
+                last = output.strip().splitlines()[-_TAIL_LINES:]
+                print(*(f"    {line}" for line in last), sep="\n", flush=True)
         return record["status"] == "passed"
 
     def _execute(self, step: Step, deadline: float) -> tuple[str, str]:

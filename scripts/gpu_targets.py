@@ -53,6 +53,12 @@ def _step_speedup(results: Results) -> float:
 
 
 _PEER, _LARGE, _SMALL = "bench peer-kernels", "Llama-3 70B down", "Llama-3 8B output"
+_SHORT = _metric("bench llama", "decode after 32", "tpcomm", "of_limit_percent")
+_LONG = _metric("bench llama", "decode after 4096", "tpcomm", "of_limit_percent")
+_SHORT_RATE = _metric("bench llama", "decode after 32", "tpcomm", "tokens_per_s")
+_RATE_BY_DEFINITIONS = _metric(
+    "bench llama by definitions", "decode after 32", "tpcomm", "tokens_per_s"
+)
 
 TARGETS = (
     Target(
@@ -80,10 +86,19 @@ TARGETS = (
         _time_ratio(_PEER, _SMALL, "cuBLAS, all_reduce", "fused"),
         at_least=1.2,
     ),
+    Target("8B decode: percent of the bandwidth limit", _SHORT, at_least=85),
     Target(
-        "8B decode: percent of the bandwidth limit",
-        _metric("bench llama", "decode", "tpcomm", "of_limit_percent"),
-        at_least=70,
+        "8B decode: that share after 4,096 tokens, over the share after 32",
+        lambda results: _LONG(results) / _SHORT(results),
+        at_least=0.9,
+    ),
+    Target(
+        "8B decode: speed over transformers",
+        _time_ratio("bench llama", "decode after 32", "transformers", "tpcomm"),
+    ),
+    Target(
+        "8B decode: speed over the torch definitions",
+        lambda results: _SHORT_RATE(results) / _RATE_BY_DEFINITIONS(results),
     ),
 )
 

@@ -20,7 +20,7 @@ def stored(folder):
     return json.loads((folder / "report.json").read_text())
 
 
-def test_every_kind_of_failure_is_recorded_and_the_run_goes_on(tmp_path, monkeypatch):
+def test_every_kind_of_failure_is_recorded_and_the_run_goes_on(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu_steps, "STOP_GRACE", 0.2)
     runner = Runner(tmp_path / "out", 600, tmp_path, {"WORD": "shared"})
     assert not runner.run(
@@ -48,6 +48,7 @@ def test_every_kind_of_failure_is_recorded_and_the_run_goes_on(tmp_path, monkeyp
         "passes": "passed",
     }
     assert report["steps"]["one rank fails"]["output"].count("oh") == 2
+    assert "\n    oh " in capsys.readouterr().out
     assert report["steps"]["passes"]["results"] == "shared"
     assert not is_running(report["steps"]["hangs"]["results"])
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"report.json", "log.txt"}
@@ -92,7 +93,7 @@ def test_the_commands_take_the_options_that_the_plan_gives_them(gpus):
     from tpcomm.cli import app
 
     plan = gpu_check.Plan([{"arch": "9.0", "bytes": 80 << 30}] * gpus, Path("scratch"))
-    for step in [plan.generate(), *plan.timings()]:
+    for step in [plan.generate("peer"), *plan.kernel_timings(), *plan.rank_timings()]:
         command, arguments = typer.main.get_command(app), list(map(str, step.command[3:]))
         while hasattr(command, "commands"):
             command = command.commands[arguments.pop(0)]
@@ -100,3 +101,33 @@ def test_the_commands_take_the_options_that_the_plan_gives_them(gpus):
         if len(step.environments) > 1:
             hosts = {each.get("NCCL_HOSTID") for each in step.environments}
             assert (len(step.environments), len(hosts)) == ((2, 2) if gpus == 1 else (4, 1))
+
+
+class Listing:
+    """A runner that only notes which steps would run. Those in `failing` fail."""
+
+    def __init__(self, *failing):
+        self.steps, self._failing = {}, failing
+
+    def run(self, *steps, reserve=0):
+        for step in steps:
+            status = "failed" if step.name in self._failing else "passed"
+            self.steps[step.name] = {"status": "skipped" if step.obstacle else status}
+
+    def results(self, name):
+        return ["tests/kernels/test_cuda.py::test_a", "tests/gpu/test_nccl.py::test_b"]
+
+
+def steps_of(parts, *failing):
+    runner = Listing(*failing)
+    plan = gpu_check.Plan([{"arch": "9.0", "bytes": 80 << 30}], Path("scratch"))
+    gpu_check.check(runner, plan, parts, 465)
+    return [name for name, step in runner.steps.items() if step["status"] == "passed"][4:]
+
+
+def test_without_a_second_rank_on_nccl_only_part_one_runs():
+    first, second = steps_of([1]), steps_of([2])
+    assert first[:3] == ["tests of kernels 1", "bench peer-kernels", "bench llama"]
+    assert second[:3] == [gpu_check.SHARING, "tests of ranks 1", "generate nccl"]
+    assert steps_of([1, 2]) == first + second
+    assert steps_of([1, 2], gpu_check.SHARING) == first

@@ -52,6 +52,20 @@ def test_an_asynchronous_call_keeps_its_input_from_the_allocator():
     gpu_ranks.run(2, body)
 
 
+def test_an_asynchronous_call_lies_between_its_start_and_its_wait():
+    def body(comm):
+        tensors = inputs(2, (4096,), torch.int64)
+        source = own(comm, tensors)
+        x = comm.all_reduce_(torch.zeros_like(source), async_op=True).wait()
+        for late in torch.cuda.current_stream(), comm._dispatcher.queue(None)._stream:
+            with torch.cuda.stream(late):
+                torch.cuda._sleep(BUSY_CYCLES)
+            result = comm.all_reduce_(x.copy_(source), async_op=True).wait().clone()
+            assert_same_bits(result, reduced(tensors))
+
+    gpu_ranks.run(2, body)
+
+
 def test_collectives_and_overlapped_matmuls_replay_in_a_graph():
     def body(comm):
         def step(x, weight):

@@ -1,11 +1,19 @@
 """Generation with a replayed CUDA graph, against the same checkpoint on the CPU."""
 
+import collections
+import contextlib
+
 import pytest
 import torch
 
+from tests import gpu_sim
+from tests.llama.changes import CHANGES, PROMPT, text_by_whole_passes
 from tests.llama.reference import random_ids, relative_error, stepped_logits
+from tests.llama.tiny import write_checkpoint
 from tests.nccl.pools import gpu_ranks
 from tpcomm.llama import Llama
+from tpcomm.llama.decoder import Decoder
+from tpcomm.llama.replay import Graph
 
 pytestmark = pytest.mark.gpu
 
@@ -27,3 +35,85 @@ def test_graph_replay_matches_the_cpu(ranks, tiny, size, dtype, tolerance):
     for their_logits, *their_texts in everyone:
         assert relative_error(their_logits, logits) < tolerance
         assert their_texts == (texts if dtype is torch.float32 else list(everyone[0][1:]))
+
+
+@contextlib.contextmanager
+def counting_captures():
+    captures, capture = [], Graph.capture
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Graph, "capture", lambda *given: captures.append(capture(*given)))
+        yield captures
+
+
+@gpu_sim.only
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_layer_is_five_launches_and_two_all_reduces(tmp_path, family):
+    def replayed(comm, layers):
+        folder = tmp_path / f"{layers}-{comm.rank}"
+        model = Llama.from_pretrained(
+            write_checkpoint(folder, model_type=family, num_hidden_layers=layers)
+        )
+        with torch.no_grad(), contextlib.closing(Decoder(model, 1, 8, greedy=True)) as decoder:
+            decoder.prefill([PROMPT])
+            for _ in range(2):  # recorded, and then captured
+                decoder.step([9])
+            with gpu_sim.launches() as names:
+                decoder.step([9])
+        assert names[:2] == ["memcpy", "graph"]  # the token; all else is inside, the choice too
+        return collections.Counter(names)
+
+    for one, three in gpu_ranks.run(2, lambda comm: (replayed(comm, 1), replayed(comm, 3))):
+        assert three - one == {"tpcomm": 2 * 5, "nccl": 2 * 2} and not one - three
+
+
+def test_the_graph_is_kept_between_calls(tiny):
+    def body(comm):
+        model = Llama.from_pretrained(tiny)
+        with counting_captures() as captures:
+            texts = [model.generate(prompt, 4, ignore_eos=True) for prompt in (PROMPT, [9], PROMPT)]
+            assert len(captures) == 1 and texts[0] == texts[2]
+            model.release_decoder()
+            assert model.generate(PROMPT, 4, ignore_eos=True) == texts[0] and len(captures) == 2
+
+    gpu_ranks.run(2, body)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("add_a_torch_op", "hook_a_fused_layer", "repeat_a_layer", "set_an_attribute"),
+        *("replace_a_weight", "change_the_dtype_and_a_weight"),
+    ],
+)
+def test_a_change_between_two_calls_drops_the_graph(tiny, name):
+    def body(comm):
+        model = Llama.from_pretrained(tiny)
+        before = model.generate(PROMPT, 5, ignore_eos=True)
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
+            CHANGES[name](model, patch, undo)
+            after = model.generate(PROMPT, 5, ignore_eos=True)
+            assert after == text_by_whole_passes(model, 5) != before
+
+    gpu_ranks.run(2, body)
+
+
+def test_a_model_that_moves_to_the_cpu_decodes_there(tiny):
+    def body(comm):
+        model = Llama.from_pretrained(tiny)
+        on_gpu = model.generate(PROMPT, 4, ignore_eos=True)
+        assert model.cpu().generate(PROMPT, 4, ignore_eos=True) == on_gpu
+
+    gpu_ranks.run(2, body)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "peer", "gloo"])
+def test_every_backend_gives_the_text_and_can_be_timed(ranks, tiny, backend):
+    def body(comm):
+        model = Llama.from_pretrained(tiny)
+        text = model.generate(PROMPT, 4, ignore_eos=True)
+        with comm.timed() as stopwatch:
+            assert model.generate(PROMPT, 4, ignore_eos=True) == text
+        assert stopwatch.seconds > 0
+        return text
+
+    assert gpu_ranks.run(2, body, backend=backend) == ranks.run(2, body)

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import tpcomm
 from tests.kernels.test_quantized import by_gguf
+from tests.llama.changes import counting_forwards
 from tests.llama.reference import random_ids, relative_error, stepped_logits
 from tests.llama.tiny import write_checkpoint
 from tests.models.tiny import tiny_model
@@ -47,7 +48,9 @@ def test_prefill_and_decoding(ranks, tmp_path, format, size, tied):
     def body(comm):
         model = Llama.from_pretrained(folder, quantize=format)
         assert relative_error(model(IDS), expected) < ROUNDING
-        assert relative_error(stepped_logits(model, IDS, 6), expected[:, 5:]) < ROUNDING
+        with counting_forwards() as forwards:
+            assert relative_error(stepped_logits(model, IDS, 6), expected[:, 5:]) < ROUNDING
+        assert len(forwards) == 2  # the prefill, and the step that is recorded
         # In fp64 the definitions run, so nothing but the weights is rounded.
         assert relative_error(model.double()(IDS), expected) < 1e-5
 

@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from tests.llama.changes import CHANGES, PROMPT, counting_forwards, text_by_whole_passes
-from tests.llama.reference import random_ids, relative_error, stepped_logits
+from tests.llama.reference import random_ids, stepped_logits
 from tests.llama.tiny import write_checkpoint
 from tpcomm._C.replay import CallList
-from tpcomm.kernels import operands
 from tpcomm.llama import Llama, stock
 from tpcomm.llama import model as modules
 from tpcomm.llama.decoder import Decoder
@@ -151,21 +150,3 @@ def test_a_timed_or_checked_communicator_sees_every_call(ranks, tiny, backend):
         return expected
 
     assert ranks.run(2, body, backend=backend, check=True) == ranks.run(2, body)
-
-
-def test_every_path_carries_the_weights_format(ranks, tiny):
-    """In this format the matrix is twice what is stored. No native kernel knows it."""
-    ids = random_ids(2, 9)
-
-    def body(comm):
-        model = Llama.from_pretrained(tiny)
-        expected = model(ids).detach()
-        for layer in (each for each in model.modules() if hasattr(each, "weight_format")):
-            layer.weight_format, layer.weight.data = "halved", layer.weight.data / 2
-        with pytest.MonkeyPatch.context() as patch, counting_forwards() as forwards:
-            patch.setitem(operands._DECODERS, "halved", lambda values, _: 2 * values)
-            assert relative_error(stepped_logits(model, ids, 4), expected[:, 3:]) < 1e-5
-            assert len(forwards) == 2
-            assert relative_error(model(ids).detach(), expected) < 1e-5
-
-    ranks.run(2, body)

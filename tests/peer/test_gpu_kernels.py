@@ -7,6 +7,8 @@ import torch
 
 import tpcomm
 from tests.peer import cases
+from tests.values import assert_same_bits, inputs, reduced
+from tpcomm.transports.peer.connection import Connection
 from tpcomm.transports.peer.local import LocalRanks, reserve_queues
 
 pytestmark = pytest.mark.gpu
@@ -88,3 +90,20 @@ def test_the_host_can_end_a_wait():
     ranks.peers[0].abort()
     with pytest.raises(tpcomm.CommError, match="aborted while it waited for rank 1"):
         ranks.synchronize()
+
+
+def test_two_processes_share_memory_without_nccl(ranks):
+    def body(comm):
+        gpu = torch.device("cuda", comm.rank % torch.cuda.device_count())
+        torch.cuda.set_device(gpu)
+        connection, tensors = Connection(comm.group, gpu), inputs(2, (1000,))
+        x = tensors[comm.rank].to(gpu)
+        try:
+            peers, _ = connection.open()
+            assert peers.all_reduce(x, x, "sum")
+            assert_same_bits(x, reduced(tensors))
+            peers.raise_if_failed()
+        finally:
+            connection.close()
+
+    ranks.run(2, body)

@@ -7,9 +7,9 @@ from tests.nccl.pools import gpu_ranks
 from tpcomm.bootstrap import host
 
 
-def _in_group(body, folder, hosts=None):
+def _in_group(body, folder, hosts=None, backend="tpcomm"):
     def task(comm):
-        store = dist.FileStore(str(folder / "store"), comm.size)
+        store = dist.FileStore(str(folder / f"store-{backend}"), comm.size)
         place = {"store": store, "rank": comm.rank, "world_size": comm.size}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -36,4 +36,6 @@ def on_backend(ranks, tmp_path):
 @pytest.fixture
 def on_gpus(tmp_path):
     """The same, with each rank's GPU as its current device."""
-    return lambda size, body: gpu_ranks.run(size, _in_group(body, tmp_path))
+    return lambda size, body, backend="tpcomm": gpu_ranks.run(
+        size, _in_group(body, tmp_path, None, backend)
+    )

@@ -334,3 +334,31 @@ def test_cuda_and_cpu_tensors_in_one_group(on_gpus, async_op):
             call(dist.barrier)
 
     on_gpus(2, body)
+
+
+@pytest.mark.gpu
+@both_ways
+def test_on_gpus_each_call_gives_what_torchs_nccl_backend_gives(on_gpus, async_op):
+    def body(rank):
+        call, mine, results = caller(async_op), drawn(rank, 4, 3).cuda(), []
+
+        def new(*shape):
+            results.append(torch.zeros(shape, device="cuda") if shape else mine.clone())
+            return results[-1]
+
+        for op in dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT:
+            call(dist.all_reduce, new(), op)
+        call(dist.broadcast, new(), 1)
+        call(dist.reduce, (x := new()), 0)
+        x.mul_(rank == 0)  # the others' values are not defined
+        call(dist.all_gather_into_tensor, new(8, 3), mine)
+        call(dist.reduce_scatter_tensor, new(2, 3), mine)
+        call(dist.all_to_all_single, new(4, 3), mine)
+        call(dist.gather, mine, [new(4, 3), new(4, 3)] if rank == 1 else None, 1)
+        call(dist.scatter, new(4, 3), [mine, -mine] if rank == 0 else None, 0)
+        swap = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, new(), 1 - rank)]
+        for work in dist.batch_isend_irecv(swap):
+            work.wait()
+        return [each.cpu() for each in results]
+
+    assert_close(on_gpus(2, body), on_gpus(2, body, "nccl"))

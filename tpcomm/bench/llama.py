@@ -124,15 +124,19 @@ def _start_baselines(
     }
     for name in filter(wanted.__contains__, loaders):
         engine, problem = None, ""
-        if folder is None:
-            problem = "it needs a checkpoint, and these weights are random"
-        elif _format(model) != "dense" and name != "parallelize":
+        if _format(model) != "dense" and name != "parallelize":
             problem = f"it has no {_format(model)} weights"
+        elif folder is None and not (name == "transformers" and comm.size == 1):
+            problem = "it needs a checkpoint, and these weights are random"
         elif name == "transformers-tp" and comm.size == 1:
             problem = "it needs at least 2 ranks"
         else:
             try:
-                engine = loaders[name](comm, folder, model.dtype)
+                engine = (
+                    loaders[name](comm, folder, model.dtype)
+                    if folder
+                    else engines.transformers_with_weights_of(model)
+                )
             except Exception as error:
                 problem = first_line(error)
         problem = first_problem(comm, problem)

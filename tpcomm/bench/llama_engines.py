@@ -16,7 +16,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.llama import Llama
 from tpcomm.llama.decoder import Decoder
 from tpcomm.llama.sampling import Sampler
-from tpcomm.nn import parallelize, quantize_
+from tpcomm.nn import full_state_dict, parallelize, quantize_
 from tpcomm.sharding import Parts
 from tpcomm.transports.base import Capabilities, Transport
 
@@ -189,6 +189,19 @@ def transformers_alone(
     engine = Transformers(_load(folder, dtype).to(comm.device), comm.device)
     engine.setting = lambda: machine.on_cpus(cpus)
     return engine
+
+
+def transformers_with_weights_of(model: Llama) -> Engine:
+    """For a Llama on one rank that has no checkpoint, and default options but for its sizes."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    names = *sizes.split(), "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"
+    config = LlamaConfig(**{name: getattr(model.config, name) for name in names})
+    theirs = LlamaForCausalLM.from_pretrained(
+        None, config=config, state_dict=full_state_dict(model), dtype=model.dtype
+    )
+    return Transformers(theirs.to(model.device), model.device)
 
 
 def transformers_parallelized(

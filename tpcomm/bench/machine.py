@@ -109,7 +109,7 @@ def _total_bytes(comm: Communicator, data: Tensor) -> int:
 
 
 def _unchecked(ways: dict[str, Any]) -> list[Contender]:
-    return [Contender(name, run, lambda _: True) for name, run in ways.items()]
+    return [Contender(name, run, lambda _: True, by_events=True) for name, run in ways.items()]
 
 
 def _best_time(comm: Communicator, ways: list[Contender]) -> float:

@@ -34,9 +34,8 @@ class Contender:
     is_right: Callable[[Any], bool]  # given what `run` returned
     prepare: Callable[[], object] = _nothing  # before each call, untimed: rewrites the inputs
     setting: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext  # of a turn
-    is_baseline: bool = (
-        False  # another library, which is left out if it fails; tpcomm must not fail
-    )
+    is_baseline: bool = False  # another library: left out if it fails, where tpcomm must not fail
+    by_events: bool = False  # on a GPU, time the stream's work, without the host's launch and wait
 
 
 def verified(
@@ -105,11 +104,24 @@ def time_calls(comm: Communicator, contender: Contender, calls: int) -> Tensor:
             finish()
             comm.barrier()
             comm.barrier()  # a rank that slept in the first leaves it late
+            if contender.by_events and comm.device.type == "cuda":
+                times.append(_seconds_on_gpu(run))
+                continue
             started = clock()
             run()
             finish()
             times.append(clock() - started)
     return comm.all_reduce_(torch.tensor(times, dtype=torch.float64), "max")
+
+
+def _seconds_on_gpu(run: Callable[[], Any]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()  # keeps the GPU busy while the host queues the call that is timed
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
 
 @contextlib.contextmanager

@@ -66,6 +66,7 @@ def run(
             else contender("transformers", lambda: lambda _: None, is_baseline=True)
         )
         torch.optim.AdamW([torch.zeros(())])  # imports much of torch, which all contenders need
+        _start_cublas(comm.device)
         held, peaks, passed = _Memory(comm.device), {}, []
         for each in shown(contenders):
             held.restart()
@@ -77,6 +78,13 @@ def run(
             metrics = {"tokens_per_s": rate, "rank_peak_mib": peaks[name] / 2**20}
             report.rows.append(Row(case, name, timing, metrics))
     return report
+
+
+def _start_cublas(device: torch.device) -> None:
+    """Forward and backward each get a workspace, which would count against the first contender."""
+    for dtype in (torch.float32, torch.bfloat16) if device.type == "cuda" else ():
+        x = torch.ones(8, 8, dtype=dtype, device=device, requires_grad=True)
+        F.linear(x @ x, x, x[0]).sum().backward()
 
 
 def own_contender(grid: Grid, folder: Path, settings: Settings) -> Contender:

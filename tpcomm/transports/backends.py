@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tpcomm.bootstrap.group import Group
-from tpcomm.transports.base import Transport, Unusable
+from tpcomm.transports.base import SharedGpu, Transport, Unusable
 
 MAX_SHM_RANKS = 64
 
@@ -31,10 +31,11 @@ class Backend(NamedTuple):
     gpu: str | None = None  # its transport for CUDA tensors; None: they go through the CPU's
     cpu_device: str | None = None  # its transport if the device is the CPU, where that differs
     needs_mpirun: bool = False
+    on_shared_gpu: str | None = None  # the backend that takes over if two ranks use one GPU
 
 
 BACKENDS = {
-    "auto": Backend(("cpu", "cuda"), gpu="nccl"),
+    "auto": Backend(("cpu", "cuda"), gpu="nccl", on_shared_gpu="gloo"),
     "shm": Backend(("cpu",), cpu="shm"),
     # On the CPU, NCCL's transport refuses, unless its library takes host memory.
     "nccl": Backend(("cpu", "cuda"), gpu="nccl", cpu_device="nccl"),
@@ -67,10 +68,14 @@ def open_transports(
                 each if each.capabilities.compares_calls else _open("checked", each, cpu)
                 for each in opened
             ]
-    except BaseException:
+    except BaseException as error:
         for transport in reversed(opened):
             transport.close()
-        raise
+        if not (isinstance(error, SharedGpu) and backend.on_shared_gpu):
+            raise
+        _warn_of_slower(group, backend.on_shared_gpu, str(error).partition(": start")[0])
+        slower = BACKENDS[backend.on_shared_gpu]
+        return open_transports(group, slower, device, check=check, between=between)
     return opened[-1], opened[0]
 
 
@@ -94,10 +99,14 @@ def _open_best_for_hosts(group: Group, between: str) -> Transport:
             if not choices:
                 raise
             obstacle = obstacle or str(error)
-    if obstacle and group.rank == 0:
-        used = " over ".join([name, *arguments])
-        logging.getLogger("tpcomm").warning("tpcomm: using %s, which is slower: %s", used, obstacle)
+    if obstacle:
+        _warn_of_slower(group, " over ".join([name, *arguments]), obstacle)
     return transport
+
+
+def _warn_of_slower(group: Group, used: str, obstacle: str) -> None:
+    if group.rank == 0:
+        logging.getLogger("tpcomm").warning("tpcomm: using %s, which is slower: %s", used, obstacle)
 
 
 def _separated_neighbours(group: Group) -> str:

@@ -20,6 +20,10 @@ class Unusable(CommError):
     """These ranks cannot use a transport. All raise it at one step, so they can try another."""
 
 
+class SharedGpu(Unusable, MismatchError):
+    """Two ranks use one GPU, which NCCL does not allow."""
+
+
 def start_together(
     group: Group, stage: str, step: Callable[[], Any], catch: type[CommError] = CommError
 ) -> list[Any]:

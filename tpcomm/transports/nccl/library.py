@@ -14,6 +14,7 @@ import torch
 from tpcomm._C.nccl import Comm, Driver, Library
 from tpcomm.bootstrap.group import Group
 from tpcomm.errors import CommError, MismatchError
+from tpcomm.transports.base import SharedGpu
 
 VARIABLE = "TPCOMM_NCCL_LIBRARY"
 _SONAME = "libnccl.so.2"
@@ -110,7 +111,7 @@ def check_compatible(group: Group, facts: list[dict[str, Any]]) -> None:
             )
         owner = owners.setdefault((fact["gpu"], fact["host"]), rank) if fact["gpu"] else rank
         if owner != rank:
-            raise MismatchError(
+            raise SharedGpu(
                 f"{group.describe([owner])} and {group.describe([rank])} both use GPU "
                 f"{fact['gpu']}, and NCCL needs one for each rank: start fewer ranks, use the gloo "
                 "backend or, for tests only, give each rank its own NCCL_HOSTID"
