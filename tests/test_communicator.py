@@ -1,11 +1,15 @@
 """What the communicator decides by itself, on any transport."""
 
 import copy
+import os
+import pickle
+import resource
 
 import pytest
 import torch
 
 import tpcomm
+from tests.ranks import run_fresh
 from tests.values import assert_same_bits, inputs, reduced
 
 BAD_CALLS = [
@@ -78,3 +82,39 @@ def test_closing_the_default_clears_it(ranks):
             tpcomm.all_reduce(torch.ones(1))
 
     ranks.run(2, body)
+
+
+@pytest.mark.parametrize("value", [[1.0], None])
+def test_what_is_no_tensor_is_named(ranks, value):
+    def body(comm):
+        x = torch.ones(2, 2)
+        for name in [
+            "all_reduce",
+            "all_reduce_grad",
+            "all_gather",
+            "reduce_scatter",
+            "scatter",
+            "all_to_all",
+        ]:
+            with pytest.raises(TypeError, match="expected a tensor"):
+                getattr(tpcomm, name)(value)
+        for name in "linear_all_reduce", "all_gather_linear", "linear_reduce_scatter":
+            for operands in (value, x), (x, value):
+                with pytest.raises(TypeError, match="expected a tensor"):
+                    getattr(tpcomm, name)(*operands)
+        with pytest.raises(TypeError, match="cannot pickle a Communicator, or a sharded model"):
+            pickle.dumps(tpcomm.nn.ColumnParallelLinear(2, 2))
+
+    ranks.run(1, body)
+
+
+def test_a_start_that_cannot_work_names_the_cause():
+    def body(rank, start):
+        with pytest.raises(TypeError, match="timeout is None"):
+            start(timeout=None)
+        resource.setrlimit(resource.RLIMIT_NOFILE, [len(os.listdir("/proc/self/fd")) + 1] * 2)
+        with pytest.raises(OSError, match="ulimit -n"):
+            start()
+        return "refused"
+
+    assert [each.value or each.traceback for each in run_fresh(1, body)] == ["refused"]

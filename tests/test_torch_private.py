@@ -1,5 +1,10 @@
+import ast
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+import torch
 
 from tpcomm import torch_private
 
@@ -39,3 +44,18 @@ def test_this_torch_has_every_private_name():
 
 def test_without_them_results_are_right_and_only_compiling_is_refused():
     subprocess.run([sys.executable, "-c", WITHOUT_THEM], check=True)
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    """Private here is what `torch` or a `Module` has under a name with one leading underscore."""
+    of_modules = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
+    found = []
+    for path in Path(torch_private.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            text = ast.unparse(node) if isinstance(node, ast.Attribute | ast.ImportFrom) else ""
+            is_private = re.match(
+                r"(from )?(torch|nn|dist)\b[\w.]*(\.| import (.*, )?)_[A-Za-z]", text
+            )
+            if is_private or (isinstance(node, ast.Attribute) and node.attr in of_modules):
+                found += [f"{path.name}: {text}"] * (path.name != "torch_private.py")
+    assert found == []

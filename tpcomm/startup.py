@@ -1,13 +1,14 @@
 """`tpcomm.init`: find the other ranks, choose a device and a backend, and open a communicator."""
 
 import contextlib
+import numbers
 import sys
 import weakref
 
 import torch
 from torch.distributed import ProcessGroup, Store
 
-from tpcomm.bootstrap import crash, devices, torch_groups
+from tpcomm.bootstrap import crash, devices, host, torch_groups
 from tpcomm.bootstrap.handshake import Claim, handshake
 from tpcomm.bootstrap.job import Job, checked_place, find_job
 from tpcomm.bootstrap.rendezvous import GivenStore
@@ -123,6 +124,8 @@ def check_settings(backend: str, device: DeviceLike, timeout: float) -> None:
     """Refuse what no host could run with. It leaves CUDA alone, so a fork may follow."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}; choose from {', '.join(BACKENDS)}")
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout is {timeout!r}, but every wait needs a number of seconds")
     if not 0 < timeout <= _MAX_TIMEOUT:
         raise ValueError(
             f"timeout is {timeout}, but must be above 0 and at most {_MAX_TIMEOUT:g} s"
@@ -144,6 +147,7 @@ def _parse_device(device: torch.device | str | int) -> torch.device:
 def checked_options(backend: str, device: DeviceLike, timeout: float) -> torch.device:
     """Refuse what this host cannot run. Gives the device, without an index if any GPU will do."""
     check_settings(backend, device, timeout)
+    host.require_descriptors()
     kinds = BACKENDS[backend].devices
     if device is None:
         takes_gpu = "cuda" in kinds and torch.cuda.is_available()

@@ -134,6 +134,8 @@ def test_a_save_that_cannot_work_raises_on_all_ranks_and_leaves_nothing(ranks, t
             tpcomm.save(tmp_path / "site", model)
         with pytest.raises(TypeError, match="extra/when, a complex"):
             tpcomm.save(path, model, extra={"when": 1j})
+        with pytest.raises(TypeError, match=r"cannot save .*weight: .*complex128"):
+            tpcomm.save(path, torch.nn.Linear(2, 2, False, dtype=torch.complex128))
         with pytest.raises(ValueError, match="different models"):
             tpcomm.save(path, Mixed(comm, 0, hidden=4 + comm.rank))
         with pytest.raises(OSError, match="do not see the same folder"):

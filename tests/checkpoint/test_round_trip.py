@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -184,3 +185,16 @@ def test_the_version_1_fixture_loads(ranks, tmp_path, written):
             assert_same(momentum, layout.shard(numbered(layout.shape, 100), comm.rank))
 
     ranks.run(3, body)
+
+
+def test_a_file_is_not_opened_again_for_each_small_tensor(ranks, tmp_path):
+    def body(comm):
+        import safetensors
+
+        model = torch.nn.ParameterList(torch.randn(300, 4))
+        tpcomm.save(tmp_path, model)
+        with mock.patch.object(safetensors, "safe_open", wraps=safetensors.safe_open) as opening:
+            tpcomm.load(tmp_path, model)
+        return opening.call_count
+
+    assert ranks.run(1, body) == [2]

@@ -15,7 +15,7 @@ def _in_group(body, folder, hosts=None, backend="tpcomm"):
             patch.setenv("GLOO_SOCKET_IFNAME", "lo")
             if hosts is not None:
                 patch.setattr(host, "machine_id", lambda: hosts[comm.rank])
-            dist.init_process_group("tpcomm", timeout=timedelta(seconds=60), **place)
+            dist.init_process_group(backend, timeout=timedelta(seconds=60), **place)
             try:
                 return body(comm.rank)
             finally:

@@ -1,28 +1,40 @@
-"""`python -m tests.soak`: the shared-memory transport under load and faults. Needs an idle host."""
+"""`python -m tests.soak`: the CPU transports under load and faults. Needs an idle host."""
 
+import itertools
 import time
 from typing import Annotated
 
 import typer
 
-from tests.soak import calls, cycles, kills, waits
+from tests.soak import calls, cycles, kills, upsets, waits
 
-PARTS = {"calls": calls.run, "kills": kills.run, "cycles": cycles.run, "waits": waits.run}
+EVERYWHERE = {"calls": calls.run, "upsets": upsets.run}
+ON_SHARED_MEMORY = {"kills": kills.run, "cycles": cycles.run, "waits": waits.run}
+PARTS = [*EVERYWHERE, *ON_SHARED_MEMORY]
+BACKENDS = ["shm", "gloo", "mpi"]
 
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}.")] = None,
     seed: Annotated[int, typer.Option(help="Decides every call, delay and kill.")] = 0,
     scale: Annotated[float, typer.Option(min=0, help="Multiplies each count.")] = 1.0,
+    backend: Annotated[list[str] | None, typer.Option(help="Repeatable. By default all.")] = None,
 ):
     """Exits with 1 on a wrong result, a hang, or a figure over its limit."""
     if unknown := set(parts or []) - set(PARTS):
         raise typer.BadParameter(f"there is no part {min(unknown)!r}")
+    if unknown := set(backend or []) - set(BACKENDS):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(BACKENDS)}")
     failed = False
-    for part in parts or PARTS:
+    for name, part in itertools.product(backend or BACKENDS, parts or PARTS):
         start = time.monotonic()
-        findings = PARTS[part](seed, scale)
-        print(f"{part} (seed {seed}, {time.monotonic() - start:.0f} s)")
+        if part in EVERYWHERE:
+            findings = EVERYWHERE[part](seed, scale, name)
+        elif name == "shm":
+            findings = ON_SHARED_MEMORY[part](seed, scale)
+        else:
+            continue
+        print(f"{part} on {name} (seed {seed}, {time.monotonic() - start:.0f} s)")
         for finding in findings:
             verdict = "FAILED" if finding.failed else "ok"
             limit = "" if finding.limit is None else f" (limit {finding.limit:g}): {verdict}"

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.ranks import Ranks
 from tests.soak.cases import Cases
 from tests.soak.findings import Finding, scaled
+from tests.transports import backends
 from tpcomm._C import shm
 
 CALLS = 1_000_000
 CASES = 150  # a communicator's calls are drawn from this many
 SIZES = range(2, 9)
+NETWORK_SIZES, NETWORK_SHARE = range(2, 5), 0.02  # a call there takes far longer
 SHARES = {"world": 0.75, "halves": 0.2, "threads": 0.05}
 
 
@@ -47,11 +49,12 @@ def _round(comm, seed, arrangement, calls):
         return list(pool.map(_make_calls, [first, second], seeds, [math.ceil(calls / 2)] * 2))
 
 
-def run(seed, scale):
+def run(seed, scale, backend):
+    scale *= 1 if backend == "shm" else NETWORK_SHARE
     # More ranks than cores take longer over each call, so they make fewer.
     rounds = {
         (size, arrangement): share / size**2
-        for size in SIZES
+        for size in (SIZES if backend == "shm" else NETWORK_SIZES)
         for arrangement, share in SHARES.items()
         if size > 3 or arrangement != "halves"
     }
@@ -59,15 +62,18 @@ def run(seed, scale):
     try:
         for (size, arrangement), weight in rounds.items():
             calls = math.ceil(scaled(CALLS, scale) * weight / sum(rounds.values()))
-            for each in ranks.run(size, _round, f"{seed} {size} {arrangement}", arrangement, calls):
+            plan = f"{seed} {size} {arrangement}", arrangement, calls
+            for each in backends.run(ranks, backend, size, _round, *plan):
                 counts += each
     finally:
         ranks.stop()
     calls, delays = zip(*counts, strict=True)
     # At least half of a communicator's calls are collectives, and each takes a step.
     wrapped = sum(count > 2 * shm.STEPS_TO_WRAP for count in calls)
-    return [
-        Finding("calls on 2 to 8 ranks, all right on every rank", sum(calls)),
+    findings = [
+        Finding("calls, all right on every rank", sum(calls)),
         Finding("delays injected", sum(delays)),
-        Finding("communicators whose counters wrapped around", wrapped),
     ]
+    if backend == "shm":
+        findings.append(Finding("communicators whose counters wrapped around", wrapped))
+    return findings

@@ -3,17 +3,26 @@
 import pytest
 import torch
 
-from tests.soak import calls, cycles, kills, waits
+from tests.soak import calls, cycles, kills, upsets, waits
 from tests.soak.cases import Cases
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize(
-    ("part", "scale"), [(calls, 0.003), (kills, 0.04), (cycles, 0.03), (waits, 0.1)]
-)
-def test_a_short_soak(part, scale):
-    findings = part.run(seed=0, scale=scale)
+
+def assert_passed(findings):
     assert [each for each in findings if each.failed and not each.timed] == []
     assert all(each.value > 0 for each in findings if each.limit is None)
+
+
+@pytest.mark.parametrize(("part", "scale"), [(kills, 0.04), (cycles, 0.03), (waits, 0.1)])
+def test_a_short_soak_of_shared_memory(part, scale):
+    assert_passed(part.run(seed=0, scale=scale))
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo", "mpi"])
+def test_a_short_soak_of_calls_and_upsets(backend):
+    assert_passed(calls.run(0, 0.003 if backend == "shm" else 0.03, backend))
+    assert_passed(upsets.run(0, 0.1, backend))
 
 
 def test_every_kind_of_case_notices_wrong_input_from_a_peer(ranks):

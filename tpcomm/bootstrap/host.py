@@ -1,15 +1,19 @@
 """What the kernel says about this process: where it runs, and on how many cores."""
 
+import errno
 import hashlib
 import math
 import os
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tpcomm.bootstrap import processes
+
+_SPARE_DESCRIPTORS = 16
 
 Share = dict[str, Any]  # a rank's claim on the cores, as `cpu_claim` gives it
 
@@ -19,6 +23,22 @@ def _identity(*namespaces: str) -> str:
     links = [Path("/proc/self/ns", name) for name in namespaces]
     parts += [os.readlink(link) for link in links if link.is_symlink()]
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+
+
+def require_descriptors() -> None:
+    """Start-up's libraries report a lack of file descriptors as a peer that cannot be reached."""
+    try:
+        with ExitStack() as opened:
+            for _ in range(_SPARE_DESCRIPTORS):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        raise OSError(
+            error.errno,
+            f"tpcomm needs {_SPARE_DESCRIPTORS} free file descriptors to start: close files or "
+            "communicators that are no longer used, or raise `ulimit -n`",
+        ) from None
 
 
 def boot_id() -> str:

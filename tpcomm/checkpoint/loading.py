@@ -27,10 +27,20 @@ def load(
     *,
     comm: CommLike = None,
 ) -> Any:
-    """Collective over the model's ranks. Restore what `save` wrote, and return its `extra`.
+    """Collective over the model's ranks. Restore what `save` wrote, at any rank count.
 
-    A checkpoint that is damaged, or is another model's, is refused on all ranks before anything
-    changes.
+    Args:
+        path: The checkpoint's folder.
+        model: Overwritten in place. It may be split in any way, or not at all.
+        optimizer: Overwritten too, if it is given.
+        comm: By default, the model's.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        FileNotFoundError, ValueError: On all ranks, before anything changes, if the checkpoint is
+            missing, damaged or another model's.
     """
     comm = communicator_of(model, comm)
     job = _Load(Path(path).expanduser(), comm)

@@ -29,9 +29,15 @@ def save(
 ) -> None:
     """Collective over the model's ranks. Write a checkpoint that any number of ranks can load.
 
-    All ranks must see the folder `path`. A checkpoint already there stays whole until the new one
-    replaces it. `load` returns rank 0's `extra`: tensors, numbers, strings and None, in lists,
-    tuples and dicts. If any rank fails, all raise.
+    Args:
+        path: A folder that all ranks see. A checkpoint there stays whole until this replaces it.
+        model: Any module, sharded or not.
+        optimizer: One of the model's parameters, whose state is saved too.
+        extra: Rank 0's is saved: tensors, numbers, strings and None, in lists, tuples and dicts.
+        comm: By default, the model's.
+
+    Raises:
+        OSError, TypeError, ValueError: On all ranks, if any cannot write, or cannot save a value.
     """
     comm = communicator_of(model, comm)
     job = _Save(Path(path).expanduser().resolve(), comm.rank)

@@ -15,6 +15,8 @@ from tpcomm.nn.shards import is_dtensor, joined
 from tpcomm.nn.split import Piece
 from tpcomm.ops.shapes import resized
 
+_MAPPED_BYTES = 16 << 20  # that a reader leaves mapped; they count as resident
+
 
 def _safetensors() -> Any:
     try:
@@ -74,7 +76,12 @@ class ShardWriter:
             storage = part.untyped_storage().data_ptr()
             tensors[key] = part.clone() if storage in storages else part  # or the library objects
             storages.add(storage)
-        write_tensors(path, tensors)
+        try:
+            write_tensors(path, tensors)
+        except KeyError as error:  # how safetensors refuses a dtype
+            for key in (key for key, part in tensors.items() if part.dtype in error.args):
+                raise TypeError(f"cannot save {key}: safetensors has no {error}") from None
+            raise
         size, checksum = path.stat().st_size, manifest.file_digest(path)
         return {"name": path.name, "bytes": size, "sha256": checksum}
 
@@ -85,13 +92,15 @@ class ShardReader:
     def __init__(self, folder: Path, contents: manifest.Manifest) -> None:
         self._files, self._index = contents["files"], contents["tensors"]
         self._paths = [folder / file["name"] for file in self._files]
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         stored = []
         for path, file in zip(self._paths, self._files, strict=True):
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing")
             if (size := path.stat().st_size) != file["bytes"]:
                 raise ValueError(f"{path} is damaged: it has {size} bytes, not {file['bytes']}")
-            with _opened(path) as tensors:
+            with _damage_named(path), _safetensors().safe_open(path, framework="pt") as tensors:
                 keys = tensors.keys()
                 stored.append({key: tensors.get_slice(key).get_shape() for key in keys})
         for key, entry in self._index.items():
@@ -122,15 +131,27 @@ class ShardReader:
         for path, runs in zip(self._paths, entry.get("runs", [None]), strict=False):
             if runs == []:
                 continue
-            with _opened(path) as tensors:  # anew, so that the pages read are unmapped again
-                stored = tensors.get_tensor(key)
-                if runs is None:
-                    _copy_overlap(target, layout, rank, stored, [0] * stored.ndim)
-                    continue
+            stored = self._tensor(path, key)
+            if runs is None:
+                _copy_overlap(target, layout, rank, stored, [0] * stored.ndim)
+            else:
                 parts = stored.split([length for _, length in runs], entry["dim"])
                 for (start, _), part in zip(runs, parts, strict=True):
                     origin = list(resized([0] * part.ndim, entry["dim"], start))
                     _copy_overlap(target, layout, rank, part, origin)
+            del stored
+
+    def _tensor(self, path: Path, key: str) -> Tensor:
+        """Opening a file parses its whole index. Closing it unmaps the pages that were read."""
+        if self._mapped_bytes > _MAPPED_BYTES:
+            self._open.clear()
+            self._mapped_bytes = 0
+        with _damage_named(path):
+            if path not in self._open:
+                self._open[path] = _safetensors().safe_open(path, framework="pt")
+            stored = self._open[path].get_tensor(key)
+        self._mapped_bytes += stored.nbytes
+        return stored
 
 
 def _copy_overlap(
@@ -168,10 +189,8 @@ def _is_whole(entry: dict[str, Any], stored: list[list[int] | None]) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    safetensors = _safetensors()
+def _damage_named(path: Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, framework="pt") as tensors:
-            yield tensors
-    except safetensors.SafetensorError as error:
+        yield
+    except _safetensors().SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
