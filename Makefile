@@ -6,7 +6,7 @@ PIP_OPTIONS := --quiet --no-compile
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: demo test test-slow test-all test-gpu-sim test-torch-suite test-models lint format soak \
-	benchmarks gpu-check check-installs check-torch-versions check-oldest-transformers
+	reference benchmarks gpu-check check-installs check-torch-versions check-oldest-transformers
 
 demo: .venv/built
 	$(BIN)/tpcomm generate -n 2 $(ARGS)
@@ -48,6 +48,9 @@ lint: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+reference: .venv/dev .venv/built
+	$(BIN)/python scripts/reference.py
 
 # Otherwise torch prints a C++ stack whenever a killed rank takes the store with it.
 soak: .venv/dev .venv/built

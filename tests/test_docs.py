@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import tpcomm
+from scripts import reference
 from tests.ranks import free_port, run_fresh
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def samples(page):
@@ -43,3 +44,27 @@ def test_links_lead_somewhere(page):
         if section:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
             assert section in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text() == reference.page(), "run `make reference`"
+
+
+def test_every_public_docstring_explains_every_argument():
+    unexplained = []
+    for name, value in reference.public_names():
+        assert value.__doc__, name
+        for argument in (re.match(r"\W*(\w*)", each)[1] for each in reference.arguments(value)):
+            explained = rf"`{argument}`|^ +(\w+, )*{argument}(, \w+)*:"
+            if argument and not re.search(explained, value.__doc__, re.MULTILINE):
+                unexplained.append(f"{name}({argument})")
+    assert unexplained == []
+
+
+def test_the_table_of_variables_has_all_of_tpcomms():
+    sources = [*ROOT.glob("tpcomm/**/*.py"), *ROOT.glob("csrc/**/*.c*"), ROOT / "setup.py"]
+    text = "".join(path.read_text() for path in sources)
+    read = set(re.findall(r'(?:"|ENV\{)(TPCOMM_[A-Z_]+)["}]', text))
+    assert read == set(
+        re.findall(r"^\| `(TPCOMM_\w+)", (ROOT / "docs/environment.md").read_text(), re.M)
+    )

@@ -16,6 +16,11 @@ class GradientBuckets:
     A step is `zero()`, any backwards that only accumulate, `backward(loss)`, and `wait()`. Each
     gradient is then the sum over the ranks of `comm`, so divide the loss by the whole batch's size.
     A rank that has no data goes from `zero()` to `wait()`.
+
+    Args:
+        parameters: The same, in the same order, on all ranks.
+        bucket_bytes: About how much is summed in one call.
+        comm: The data-parallel ranks.
     """
 
     def __init__(
@@ -46,7 +51,7 @@ class GradientBuckets:
             parameter.grad = self._views.get(parameter)
 
     def backward(self, loss: Tensor) -> None:
-        """The step's last backward. Each bucket's sum starts once its gradients are complete."""
+        """The step's last backward, of `loss`. A bucket's sum starts once it is complete."""
         if self._started:
             raise RuntimeError("the gradients are being summed: call wait() before backward()")
         missing = [set(group) for group in self._groups]

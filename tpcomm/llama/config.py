@@ -76,7 +76,17 @@ def _is_number(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position settings, under transformers' names."""
+    """Rotary position settings, under transformers' names.
+
+    Args:
+        rope_type: "default", "linear" or "llama3".
+        rope_theta: The base of the frequencies.
+        factor: By which the last two stretch the positions.
+        low_freq_factor, high_freq_factor, original_max_position_embeddings: For "llama3".
+
+    Raises:
+        ValueError: A field is out of its range. It is named.
+    """
 
     rope_type: str = "default"
     rope_theta: float = 10000.0
@@ -96,7 +106,7 @@ class Rope:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "Rope":
-        """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+        """From the `rope_parameters` of `config`, or its older `rope_theta` and `rope_scaling`."""
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         _require(isinstance(given, Mapping), "rope_parameters", given, "an object")
         _refuse_unsupported(given)
@@ -106,7 +116,10 @@ class Rope:
         return cls(kind, theta, **scaling)
 
     def table(self, length: int, head_dim: int, device: torch.device) -> Tensor:
-        """[length, 2, head_dim / 2] in fp32: the cosine and sine of each position's angles."""
+        """The cosine and sine of each position's angles: [`length`, 2, `head_dim` / 2] in fp32.
+
+        It is made on `device`.
+        """
         exponents = torch.arange(0, head_dim, 2, device=device, dtype=torch.float32) / head_dim
         frequencies = 1.0 / self.rope_theta**exponents
         if self.rope_type == "linear":
@@ -122,7 +135,24 @@ class Rope:
 
 @dataclass(frozen=True)
 class LlamaConfig:
-    """The whole model, whatever the rank count. Fields have transformers' names and defaults."""
+    """The whole model, whatever the rank count.
+
+    Args:
+        vocab_size, hidden_size, intermediate_size, num_hidden_layers: As in transformers.
+        num_attention_heads, max_position_embeddings, rms_norm_eps, attention_dropout: Likewise.
+        attention_bias, mlp_bias, tie_word_embeddings, pad_token_id: Likewise.
+        num_key_value_heads: 0 for as many as there are query heads.
+        head_dim: 0 for `hidden_size / num_attention_heads`.
+        rope: The rotary position settings.
+        stop_ids: The tokens that end a text.
+        padding_idx: The embedding's row that gets no gradient.
+        qkv_bias: Biases for the queries, keys and values only, as Qwen2 has.
+        qk_norm: A norm of each query head and key head, as Qwen3 has.
+        sliding_window: Attention's reach, beyond which a sequence is refused.
+
+    Raises:
+        ValueError: A field is out of its range. It is named.
+    """
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -186,7 +216,7 @@ class LlamaConfig:
         return text
 
     def merged_parts(self, name: str) -> dict[str, int] | None:
-        """The transformers tensors in a merged parameter, with the rows of each; else None."""
+        """The transformers tensors in the merged parameter `name`, and their rows; else None."""
         query, kv = (
             n * self.head_dim for n in (self.num_attention_heads, self.num_key_value_heads)
         )

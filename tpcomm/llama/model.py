@@ -214,7 +214,7 @@ class Network(nn.Module):
         return ops.all_gather(logits, -1, self.lm_head.split.sizes, comm=self.comm)
 
     def hidden_states(self, ids: Tensor) -> Tensor:
-        """Collective. What `lm_head` takes in `forward`: [batch, length, hidden], replicated."""
+        """Collective. What `lm_head` takes in `forward` for `ids`: [batch, length, hidden]."""
         return self.model.norm(self._from_start(ids))
 
     def _from_start(self, ids: Tensor) -> Tensor:

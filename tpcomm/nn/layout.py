@@ -41,6 +41,7 @@ class Layout:
             )
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
+        """The shape of what `rank` holds."""
         if self.split is None:
             return self.shape
         return tuple(resized(self.shape, self.dim, self.split.sizes[rank]))
@@ -54,13 +55,16 @@ class Layout:
         return torch.cat(parts, self.dim).contiguous()
 
     def owned(self, local: Tensor, rank: int) -> list[Tensor]:
-        """Views of a rank's shard that, over all ranks, hold each element of the whole once."""
+        """Views of `local`, the shard of `rank`, that over all ranks hold each element once."""
         if self.split is None:
             return [local] if rank == 0 else []
         return [local.narrow(self.dim, p.local, p.length) for p in self.split.owned(rank)]
 
     def gather(self, local: Tensor, comm: Communicator) -> Tensor:
-        """Collective. The whole tensor, from each rank's shard. A replicated one is not copied."""
+        """Collective over `comm`. The whole tensor, from each rank's `local` shard.
+
+        A replicated one is not copied.
+        """
         if self.split is None:
             return local.detach()
         joined = comm.all_gather(local, self.dim, self.split.sizes)
@@ -87,7 +91,13 @@ def recorded_layouts(module: nn.Module) -> dict[str, Layout]:
 
 
 def layouts(model: nn.Module) -> dict[str, Layout]:
-    """The layout of each parameter, under every name it has. One with no record is replicated."""
+    """The layout of each parameter of `model`, under every name that it has.
+
+    One that no plan or parallel layer has split is replicated.
+
+    Raises:
+        ValueError: Tied parameters have different layouts.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"pass the model, which knows its layouts, not a {type(model).__name__}")
     found: dict[Tensor, Layout] = {}

@@ -46,7 +46,10 @@ class _ParallelLinear(ShardedLayer):
 
     @classmethod
     def from_linear(cls: type[Self], linear: nn.Linear, **options: Any) -> Self:
-        """A layer with copies of this rank's shards of `linear`, which all ranks must hold."""
+        """A layer with copies of this rank's shards of `linear`, which all ranks must hold.
+
+        `options` are the constructor's keywords.
+        """
         layer = cls._like(linear, **options)
         layer._adopt(linear)
         return layer
@@ -70,12 +73,22 @@ class _ParallelLinear(ShardedLayer):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """Takes a replicated input and gives this rank's output features.
+    """`nn.Linear` that takes a replicated input, and gives this rank's output features.
 
-    `split` is a `Split` of `out_features`, or each rank's size. `gather_output` gives all features
-    on every rank. With `sequence_parallel` the input is this rank's part along `sequence_dim`.
-    Layers that read one input can share its all-reduce in backward: call `all_reduce_grad` once,
-    and give them `sum_input_grad=False`. `transposed` stores the weight as [in, out].
+    Args:
+        in_features, out_features, bias: Those of the unsharded layer.
+        split: A `Split` of `out_features`, or each rank's size. By default, nearly equal parts.
+        gather_output: Give all features on every rank.
+        sum_input_grad: False leaves `all_reduce_grad` to the caller, so that layers which read one
+            input share its all-reduce in backward.
+        sequence_parallel: The input is this rank's part along `sequence_dim`.
+        sequence_dim: The dimension of the tokens.
+        transposed: Store the weight as [in, out].
+        device, dtype: Those of the parameters.
+        comm: The ranks. By default, the default communicator.
+
+    Raises:
+        ValueError: The split does not fit the features, the ranks or the options.
     """
 
     def __init__(
@@ -102,7 +115,11 @@ class ColumnParallelLinear(_ParallelLinear):
         self._create((out_features, in_features), 0, bias, transposed, device, dtype)
 
     def forward(self, x: Tensor, *, sizes: Sizes = None) -> Tensor:
-        """`sizes` are the ranks' sequence lengths. Without them the ranks exchange theirs."""
+        """Apply the layer to `x`.
+
+        Under sequence parallelism `sizes` are the ranks' lengths. Without them the ranks exchange
+        theirs.
+        """
         comm = self.comm
         if self._watch is not None:
             sends = self.sequence_parallel or self.gather_output
@@ -127,12 +144,22 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Takes this rank's input features and gives the replicated output, with the bias added once.
+    """`nn.Linear` that takes this rank's input features, and gives the replicated output.
 
-    `split` is a `Split` of `in_features`, or each rank's size. `scatter_input` takes all features
-    on every rank. With `sequence_parallel` the output is this rank's part along `sequence_dim`.
-    With `reduce_output=False` it is this rank's term of the sum, for a caller that adds other terms
-    and all-reduces once. `transposed` stores the weight as [in, out].
+    Args:
+        in_features, out_features, bias: Those of the unsharded layer. The bias is added once.
+        split: A `Split` of `in_features`, or each rank's size. By default, nearly equal parts.
+        scatter_input: Take all features on every rank.
+        reduce_output: False gives this rank's term of the sum, for a caller that adds other terms
+            and all-reduces once. It allows no bias.
+        sequence_parallel: The output is this rank's part along `sequence_dim`.
+        sequence_dim: The dimension of the tokens.
+        transposed: Store the weight as [in, out].
+        device, dtype: Those of the parameters.
+        comm: The ranks. By default, the default communicator.
+
+    Raises:
+        ValueError: The split does not fit the features, the ranks or the options.
     """
 
     def __init__(
@@ -163,7 +190,7 @@ class RowParallelLinear(_ParallelLinear):
         self._create((out_features, in_features), 1, bias, transposed, device, dtype)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, *, sizes: Sizes = None) -> Tensor:
-        """`residual` is added to the output. `sizes` are the ranks' sequence lengths."""
+        """Apply the layer to `x`, and add `residual`. `sizes` are the ranks' sequence lengths."""
         comm = self.comm
         if self._watch is not None and self.reduce_output:
             replicated_residual = None if self.sequence_parallel else residual

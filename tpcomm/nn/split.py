@@ -18,9 +18,14 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """A dimension of `length`, of which rank r holds the (start, stop) `ranges[r]`, in turn.
+    """Which indices of one dimension each rank holds. An index that several hold is shared.
 
-    Every index is held by some rank. An index that several ranks hold is shared.
+    Args:
+        length: That of the whole dimension.
+        ranges: For each rank, the (start, stop) pairs that it holds, in turn.
+
+    Raises:
+        ValueError: An index is held by no rank, or twice by one.
     """
 
     length: int
@@ -45,20 +50,20 @@ class Split:
 
     @classmethod
     def of_sizes(cls, sizes: Sequence[int]) -> "Split":
-        """Consecutive parts of these sizes."""
+        """Consecutive parts, with the lengths `sizes` in rank order."""
         cuts = [0, *itertools.accumulate(checked_sizes(sizes, len(sizes)))]
         return cls(cuts[-1], tuple((span,) for span in itertools.pairwise(cuts)))
 
     @classmethod
     def even(cls, length: int, ranks: int, unit: int = 1) -> "Split":
-        """Nearly equal parts in whole `unit`s. The first ranks get one unit more."""
+        """`length` in nearly equal parts for `ranks`, in whole `unit`s. The first get one more."""
         if unit < 1 or length % unit:
             raise ValueError(f"a length of {length} cannot be cut into units of {unit}")
         return cls.of_sizes([unit * size for size in split_sizes(length // unit, ranks)])
 
     @classmethod
     def merged(cls, *segments: "Split") -> "Split":
-        """Segments laid end to end, as in a QKV weight. A shard holds its part of each in turn."""
+        """`segments` end to end, as in a QKV weight. A shard holds its part of each in turn."""
         offsets = [0, *itertools.accumulate(segment.length for segment in segments)]
         moved = [
             [[(at + start, at + stop) for start, stop in spans] for spans in segment.ranges]
@@ -96,7 +101,15 @@ class Split:
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """Attention heads over ranks: query heads nearly equally, each with the KV head it uses."""
+    """Attention heads over ranks: query heads nearly equally, each with the KV head that it uses.
+
+    Args:
+        heads, kv_heads: How many query heads and KV heads the whole layer has.
+        ranks: How many ranks share it.
+
+    Raises:
+        ValueError: `kv_heads` does not divide `heads`, or there are more ranks than heads.
+    """
 
     heads: int
     kv_heads: int
@@ -116,13 +129,13 @@ class HeadSplit:
         return Split.even(self.heads * head_dim, self.ranks, head_dim)
 
     def kv(self, head_dim: int = 1) -> Split:
-        """The split of the key or value features. Neighbouring ranks may share a head."""
+        """The split of the keys or values, with `head_dim` features a head. Ranks may share one."""
         used = [self._kv_heads_used(rank) for rank in range(self.ranks)]
         ranges = tuple(((each[0] * head_dim, (each[-1] + 1) * head_dim),) for each in used)
         return Split(self.kv_heads * head_dim, ranges)
 
     def qkv(self, head_dim: int = 1) -> Split:
-        """The split of a merged query, key and value projection."""
+        """The split of merged queries, keys and values, with `head_dim` features a head."""
         return Split.merged(self.query(head_dim), self.kv(head_dim), self.kv(head_dim))
 
     def kv_index(self, rank: int) -> list[int]:

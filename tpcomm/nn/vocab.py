@@ -14,10 +14,18 @@ from tpcomm.resolve import CommLike, resolve
 
 
 class VocabParallelEmbedding(ShardedLayer):
-    """`nn.Embedding` in which each rank holds a run of rows. It takes and gives replicated tensors.
+    """`nn.Embedding` in which each rank holds a run of rows. Its input and output are replicated.
 
-    `split` is a `Split` of `num_embeddings`, or each rank's size. With `sequence_parallel` the
-    output is this rank's part along its `sequence_dim`.
+    Args:
+        num_embeddings, embedding_dim, padding_idx: Those of the unsharded layer.
+        split: A `Split` of `num_embeddings`, or each rank's size. By default, nearly equal parts.
+        sequence_parallel: The output is this rank's part along `sequence_dim`.
+        sequence_dim: The dimension of the tokens.
+        device, dtype: Those of the parameters.
+        comm: The ranks. By default, the default communicator.
+
+    Raises:
+        ValueError: A rank would have no run of its own, or `padding_idx` is no token.
     """
 
     # nn.Embedding's other options, which libraries such as peft read.
@@ -50,7 +58,10 @@ class VocabParallelEmbedding(ShardedLayer):
 
     @classmethod
     def from_embedding(cls, embedding: nn.Embedding, **options: Any) -> "VocabParallelEmbedding":
-        """A layer with a copy of this rank's rows of `embedding`, which all ranks must hold."""
+        """A layer with a copy of this rank's rows of `embedding`, which all ranks must hold.
+
+        `options` are the constructor's keywords.
+        """
         layer = cls._like(embedding, **options)
         layer._adopt(embedding)
         return layer
@@ -68,7 +79,7 @@ class VocabParallelEmbedding(ShardedLayer):
         return nn.Embedding(*shape, self.padding_idx, device=device, dtype=dtype)
 
     def forward(self, ids: Tensor, *, sizes: Sizes = None) -> Tensor:
-        """`sizes` are the ranks' sequence lengths."""
+        """Collective. The row of each of `ids`. `sizes` are the ranks' sequence lengths."""
         if self._watch is not None:
             self._watch(True, ids)
         weight, dtype = self._stored_weight(self.weight), self.compute_dtype
@@ -91,10 +102,21 @@ def vocab_parallel_cross_entropy(
     reduction: str = "mean",
     comm: CommLike = None,
 ) -> Tensor:
-    """`F.cross_entropy` of logits `[..., this rank's run of the vocabulary]`, never gathered.
+    """Collective. `F.cross_entropy` of logits that are never gathered. Backward sends nothing.
 
-    `target` is `[...]` and replicated. The runs are in rank order and may differ in length. The
-    loss is replicated, and computed in at least fp32. Backward needs no communication.
+    Args:
+        logits: [..., this rank's run of the vocabulary]. The runs are in rank order, and may differ
+            in length.
+        target: [...], replicated.
+        ignore_index, label_smoothing, reduction: As in `F.cross_entropy`.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        The replicated loss, computed in at least fp32.
+
+    Raises:
+        IndexError: A target is outside the vocabulary.
+        TypeError, ValueError: The target or an option does not fit.
     """
     comm = resolve(comm)
     if reduction not in ("mean", "sum", "none"):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
+from tpcomm.ops.matmul import check_given
 from tpcomm.ops.shapes import resized, scatter_sizes
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
@@ -43,6 +44,7 @@ def all_to_all(
         ValueError: A dimension is out of range, or the sizes do not fit `x` or the ranks.
     """
     comm = resolve(comm)
+    check_given(x)
     directly = runs_directly(x)
     split_dim = wrap_dim(split_dim, x.ndim)
     concat_dim = split_dim if concat_dim is None else wrap_dim(concat_dim, x.ndim)

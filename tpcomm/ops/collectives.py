@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import Place, comm_at, define, needs_grad, place_of, runs_directly
+from tpcomm.ops.matmul import check_given
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
@@ -21,10 +22,20 @@ from tpcomm.sharding import Parts, wrap_dim
 def all_reduce(
     x: Tensor, op: str = "sum", grad: str = "identity", *, comm: CommLike = None
 ) -> Tensor:
-    """The reduction of `x` over the ranks. Only sum and avg have gradients.
+    """Collective. Reduce a tensor over the ranks, with a gradient.
 
-    Backward: with `grad="identity"` all ranks go on to the same loss, and its gradient passes
-    through. With `grad="sum"` each rank has its own loss, and their gradients are summed.
+    Args:
+        x: This rank's term, of one shape and dtype on all ranks.
+        op: sum, avg, min, max or prod. Only the first two have gradients.
+        grad: With "identity" all ranks go on to the same loss, and its gradient passes through.
+            With "sum" each rank has its own loss, and backward sums their gradients.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        A new tensor, the same on all ranks.
+
+    Raises:
+        ValueError: `op` or `grad` is unknown, or `x` needs a gradient that `op` lacks.
     """
     comm = resolve(comm)
     if grad not in ("identity", "sum"):
@@ -37,11 +48,19 @@ def all_reduce(
 
 
 def all_reduce_grad(x: Tensor, *, comm: CommLike = None) -> Tensor:
-    """`x` unchanged, as it enters code in which each rank does its own part of the work.
+    """Mark where a replicated tensor enters code in which each rank does a part of the work.
 
-    Backward: the gradient is summed over the ranks.
+    Forward sends nothing. Backward is collective, and sums the gradient over the ranks.
+
+    Args:
+        x: A tensor that is the same on all ranks.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        `x`, unchanged.
     """
     comm = resolve(comm)
+    check_given(x)
     if not needs_grad(x) or runs_directly(x):
         return x
     return _all_reduce_grad_op(x, place_of(comm))
@@ -55,10 +74,21 @@ def all_gather(
     *,
     comm: CommLike = None,
 ) -> Tensor:
-    """The ranks' tensors joined along `dim`. `sizes` gives their lengths if they differ.
+    """Collective. Join the ranks' tensors in rank order, with a gradient.
 
-    Backward: with `grad="split"` all ranks go on to the same loss, and each takes its part of the
-    gradient. With `grad="sum"` each rank has its own loss, and the gradient is reduce-scattered.
+    Args:
+        x: This rank's part.
+        dim: The dimension to join along.
+        sizes: Each rank's length along `dim`, if they differ.
+        grad: With "split" all ranks go on to the same loss, and each takes its part of the
+            gradient. With "sum" each rank has its own loss, and the gradient is reduce-scattered.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        The joined tensor, the same on all ranks.
+
+    Raises:
+        ValueError: `dim`, `sizes` or `grad` does not fit.
     """
     comm = resolve(comm)
     if grad not in ("split", "sum"):
@@ -74,9 +104,19 @@ def all_gather(
 def reduce_scatter(
     x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = None
 ) -> Tensor:
-    """This rank's part, along `dim`, of the sum of `x` over the ranks.
+    """Collective. Sum a tensor over the ranks, and keep this rank's part. Backward all-gathers.
 
-    Backward: the gradient is all-gathered.
+    Args:
+        x: This rank's term, of one shape and dtype on all ranks.
+        dim: The dimension to cut along.
+        sizes: Each rank's length along `dim`. By default, as `torch.tensor_split` cuts.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        This rank's part of the sum.
+
+    Raises:
+        ValueError: `dim` or `sizes` does not fit.
     """
     comm = resolve(comm)
     if runs_directly(x):
@@ -86,11 +126,22 @@ def reduce_scatter(
 
 
 def scatter(x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = None) -> Tensor:
-    """A copy of this rank's part, along `dim`, of an `x` that all ranks hold. Nothing is sent.
+    """Take this rank's part of a replicated tensor. Forward sends nothing; backward all-gathers.
 
-    Backward: the gradient is all-gathered.
+    Args:
+        x: A tensor that is the same on all ranks.
+        dim: The dimension to cut along.
+        sizes: Each rank's length along `dim`. By default, as `torch.tensor_split` cuts.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        A copy of this rank's part.
+
+    Raises:
+        ValueError: `dim` or `sizes` does not fit.
     """
     comm = resolve(comm)
+    check_given(x)
     if runs_directly(x):
         return _scatter(x, dim, sizes, comm)
     dim = wrap_dim(dim, x.ndim)

@@ -36,13 +36,25 @@ def linear_all_reduce(
     *,
     comm: CommLike = None,
 ) -> Tensor:
-    """`all_reduce(F.linear(x, weight)) + bias + residual`.
+    """Collective. `all_reduce(F.linear(x, weight)) + bias + residual`. Backward sends nothing.
 
-    `x` and `weight` hold this rank's input features; `bias` and `residual` are replicated.
-    Backward: that of `F.linear` and the additions, with no communication.
+    Args:
+        x: [..., this rank's input features].
+        weight: [output features, this rank's input features].
+        bias: [output features], replicated.
+        residual: Of the result's shape, replicated.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        [..., output features], the same on all ranks.
+
+    Raises:
+        TypeError, ValueError: The operands' dtypes, devices or shapes do not fit each other.
     """
     comm = resolve(comm)
     stored = weight if isinstance(weight, Weight) else Weight(weight)
+    if x is None or weight is None:  # which `runs_directly` allows
+        check_given(x, stored.values)
     direct = runs_directly(x, stored.values, bias, residual)
     if in_autocast():
         x, matrix, bias = autocast(x, stored.matrix(x.dtype), bias)
@@ -57,9 +69,20 @@ def linear_all_reduce(
 def all_reduce_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, comm: CommLike = None
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(h) * weight, h)` for `h = all_reduce(x) + residual`, over the last dimension.
+    """Collective. An all-reduce, a residual and an RMS norm in one pass. Backward sends nothing.
 
-    `residual` and `weight` are replicated. Backward: that of the norm, with no communication.
+    Args:
+        x: This rank's term.
+        residual: Of the shape of `x`, replicated.
+        weight: The norm's, for the last dimension; replicated.
+        eps: Added to the mean square.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        `(rms_norm(h) * weight, h)`, for `h = all_reduce(x) + residual`.
+
+    Raises:
+        TypeError, ValueError: The operands' dtypes, devices or shapes do not fit each other.
     """
     comm = resolve(comm)
     check_given(x, residual, weight)

@@ -30,10 +30,24 @@ def all_gather_linear(
     *,
     comm: CommLike = None,
 ) -> Tensor:
-    """`F.linear(all_gather(x, dim, sizes), weight, bias)`, for this rank's output features.
+    """Collective. `F.linear(all_gather(x, dim, sizes), weight, bias)`.
 
-    Backward: `linear_reduce_scatter` gives the gradient of `x`. Only this rank's part of `x` is
+    Backward gives the gradient of `x` by `linear_reduce_scatter`. Only this rank's part of `x` is
     saved, and it is gathered again for the gradient of `weight`.
+
+    Args:
+        x: This rank's tokens, with all input features.
+        weight: [this rank's output features, input features].
+        bias: [this rank's output features].
+        dim: The dimension of the tokens. It is not the last.
+        sizes: Each rank's length along `dim`, if they differ.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        All tokens, with this rank's output features.
+
+    Raises:
+        TypeError, ValueError: The operands' dtypes, devices or shapes do not fit each other.
     """
     comm = resolve(comm)
     check_given(x, weight)
@@ -55,10 +69,23 @@ def linear_reduce_scatter(
     *,
     comm: CommLike = None,
 ) -> Tensor:
-    """`reduce_scatter(F.linear(x, weight), dim, sizes) + bias`, for this rank's input features.
+    """Collective. `reduce_scatter(F.linear(x, weight), dim, sizes) + bias`.
 
-    Backward: one `all_gather_linear` serves the gradients of `x` and `weight`. That of `bias`,
-    which is replicated, is summed over the ranks.
+    In backward one `all_gather_linear` serves the gradients of `x` and `weight`.
+
+    Args:
+        x: All tokens, with this rank's input features.
+        weight: [output features, this rank's input features].
+        bias: [output features], replicated. Its gradient is summed over the ranks.
+        dim: The dimension of the tokens. It is not the last.
+        sizes: Each rank's length along `dim`. By default, as `torch.tensor_split` cuts.
+        comm: The ranks. By default, the default communicator.
+
+    Returns:
+        This rank's tokens, with all output features.
+
+    Raises:
+        TypeError, ValueError: The operands' dtypes, devices or shapes do not fit each other.
     """
     comm = resolve(comm)
     check_given(x, weight)
