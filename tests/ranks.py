@@ -1,7 +1,9 @@
 """Runs test code on real rank processes, forked from a server that has done the slow imports."""
 
+import faulthandler
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -38,6 +40,8 @@ def free_port():
 
 def _serve(pipe):
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    faulthandler.enable()
     while task := pipe.recv_bytes():
         try:
             reply = cloudpickle.dumps(Outcome(value=cloudpickle.loads(task)()))

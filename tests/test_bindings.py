@@ -5,6 +5,7 @@ crash fails one test, and TEST_FOLDER/last-call-RANK says which call it was.
 """
 
 import ctypes
+import re
 import signal
 import warnings
 from collections import Counter
@@ -19,6 +20,8 @@ from tests.values import DTYPES, OPS
 from tpcomm import _C
 
 CASES = 120
+# A bad token, as in torch's embedding; a result too large to exist; a residual that torch adds.
+OTHER_REFUSALS = "outside a vocabulary|size calculation overflowed|can't allocate|must match the"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -174,6 +177,10 @@ def is_served(function, *arguments, **options):
     try:
         return function(*arguments, **options) is not False
     except (TypeError, ValueError, tpcomm.CommError):
+        return False
+    except (IndexError, RuntimeError) as error:
+        if not re.search(OTHER_REFUSALS, str(error)):
+            raise
         return False
 
 

@@ -161,7 +161,7 @@ class Communicator:
         Returns:
             The joined tensor.
         """
-        if not async_op and dim == 0 and sizes is None:
+        if not async_op and sizes is None and type(dim) is int and dim == 0:
             if (result := self._dispatcher.shortcuts.all_gather(x, out)) is not None:
                 return result
         transport = self._dispatcher.route(x)
@@ -200,7 +200,7 @@ class Communicator:
         Returns:
             This rank's part of the reduction.
         """
-        if not async_op and dim == 0 and sizes is None:
+        if not async_op and sizes is None and type(dim) is int and dim == 0:
             if (result := self._dispatcher.shortcuts.reduce_scatter(x, op, out)) is not None:
                 return result
         transport = self._dispatcher.route(x)

@@ -113,12 +113,12 @@ class Dispatcher:
         return self.issue(lambda: operands.update(x, update), [x, *inputs], async_op, queue)
 
     def drain(self, key: QueueKey = None) -> None:
-        """Order the caller's next call after that queue's. Raises what has ended the transport."""
+        """Order the caller's next call after that queue's. Raises any call's unseen failure."""
         if (queue := self._queues.get(key)) and not queue.is_drained:
             queue.drain()
             self._choose_shortcuts()
         if self._failures and not self._is_caller_inside():
-            self._failures.raise_first(CommError)
+            self._failures.raise_first()
 
     def synchronize(self, messages: bool) -> None:
         """Wait for the collectives, and for `messages` too. Raises any call's unseen failure."""

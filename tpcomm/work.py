@@ -32,6 +32,9 @@ class UnseenFailures:
     def __bool__(self) -> bool:
         return bool(self._errors)
 
+    def __contains__(self, error: object) -> bool:
+        return any(each is error for each in self._errors)
+
     def add(self, error: Exception) -> None:
         with self._lock:
             if not (self._end_was_seen and isinstance(error, CommError)):
@@ -48,12 +51,11 @@ class UnseenFailures:
             ]
         self._on_change()
 
-    def raise_first(self, kind: type[Exception] = Exception) -> None:
-        """Raise the oldest error of that kind, if there is one. It then counts as seen."""
+    def raise_first(self) -> None:
+        """Raise the oldest error, if there is one. It then counts as seen."""
         for error in self._errors:
-            if isinstance(error, kind):
-                self.mark_seen(error)
-                raise error
+            self.mark_seen(error)
+            raise error
 
 
 class Work(Generic[T]):
@@ -105,6 +107,7 @@ class _Task(NamedTuple):
     future: Future
     inference: bool  # the mode belongs to a thread, and its tensors cannot be written outside it
     failures: UnseenFailures | None
+    known: Exception | None  # the queue's last failure, if the program had seen it by then
     done: threading.Event  # set after the future's callbacks, which may communicate too
 
 
@@ -112,6 +115,9 @@ class WorkQueue:
     """Runs calls in the background, in their order of issue: on a thread, or on a CUDA stream.
 
     A call, or a callback of its future, may itself make calls. Those run at once.
+
+    A call that fails on this rank alone would leave the next one to meet the other ranks' earlier
+    call. So what was submitted before the program saw a failure fails too, without running.
     """
 
     def __init__(
@@ -132,6 +138,7 @@ class WorkQueue:
         self._thread = threading.Thread(target=self._serve, name="tpcomm", daemon=True)
         self._launcher: threading.Thread | None = None  # is putting a call on the stream
         self._last_done: threading.Event | None = None
+        self._last_failure: Exception | None = None
         self._stream: torch.cuda.Stream | None = None
         self._lock = threading.RLock()
 
@@ -160,7 +167,8 @@ class WorkQueue:
             inference, done = torch.is_inference_mode_enabled(), threading.Event()
             with self._lock:
                 self._last_done, self.is_drained = done, False
-                self._tasks.put(_Task(call, work.future, inference, failures, done))
+                known = None if (last := self._last_failure) in self._failures else last
+                self._tasks.put(_Task(call, work.future, inference, failures, known, done))
                 if self._thread.ident is None:
                     self._thread.start()
         return work
@@ -195,10 +203,25 @@ class WorkQueue:
 
     def _serve(self) -> None:
         while task := self._tasks.get():
-            _run(task)
+            self._run(task)
             done = task.done
             del task  # frees the call's tensors
             done.set()
+
+    def _run(self, task: _Task) -> None:
+        if (earlier := self._last_failure) not in (None, task.known):
+            task.future.set_exception(earlier)
+            return
+        with torch.inference_mode(task.inference):
+            try:
+                result = task.call()
+            except Exception as error:
+                if task.failures is not None:
+                    task.failures.add(error)
+                    self._last_failure = error
+                task.future.set_exception(error)
+            else:
+                task.future.set_result(result)
 
     def _on_stream(
         self, call: Callable[[], T], tensors: Sequence[Tensor], finished: "torch.cuda.Event"
@@ -219,18 +242,6 @@ class WorkQueue:
             return result
 
         return on_stream
-
-
-def _run(task: _Task) -> None:
-    with torch.inference_mode(task.inference):
-        try:
-            result = task.call()
-        except Exception as error:
-            if task.failures is not None:
-                task.failures.add(error)
-            task.future.set_exception(error)
-        else:
-            task.future.set_result(result)
 
 
 def _is_capturing(stream: "torch.cuda.Stream") -> bool:

@@ -145,7 +145,12 @@ bool borrow_tensor(py::handle object, Tensor& tensor) {
   // An item of a sequence may be a temporary, as a tensor's rows are, and it owns the shape.
   py::detail::loader_life_support::add_patient(object);
   DlTensor view;
-  if (api.exchange->borrow(object.ptr(), &view) != 0) throw py::error_already_set();
+  if (api.exchange->borrow(object.ptr(), &view) != 0) {
+    py::raise_from(PyExc_ValueError,
+                   "tpcomm takes dense tensors with memory of their own, not sparse, nested, "
+                   "batched or meta ones");
+    throw py::error_already_set();
+  }
   const bool cuda = view.device_type == kDlCuda;
   require(cuda || view.device_type == kDlCpu || view.device_type == kDlPinned,
           "tpcomm takes CPU and CUDA tensors only");

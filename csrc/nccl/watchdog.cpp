@@ -66,13 +66,13 @@ class Watchdog::HostWait {
     if (owner.failure_) std::rethrow_exception(owner.failure_);
     if (owner.closing_) throw CommError("the communicator is closed");
     ++owner.callers_;
-    if (call) owner.on_host_ = *call;
+    if (call) owner.on_host_.push_back(call);
   }
   HostWait(const HostWait&) = delete;
   ~HostWait() {
     const std::lock_guard lock(owner_.mutex_);
     --owner_.callers_;
-    if (call_) owner_.on_host_.reset();
+    if (call_) owner_.on_host_.remove(call_);
   }
 
  private:
@@ -284,8 +284,9 @@ std::optional<Pending> Watchdog::longest_wait() const {
 
 std::optional<Pending> Watchdog::longest_wait_locked() const {
   const std::optional<Pending> on_device = in_flight_.oldest();
-  if (on_host_ && on_device) return on_host_->since < on_device->since ? on_host_ : on_device;
-  return on_host_ ? on_host_ : on_device;
+  if (on_host_.empty()) return on_device;
+  const Pending& on_host = *on_host_.front();
+  return on_device && on_device->since <= on_host.since ? on_device : on_host;
 }
 
 void Watchdog::fail(std::exception_ptr failure, std::optional<Pending> cause) {

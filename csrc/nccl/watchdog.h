@@ -31,6 +31,7 @@
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -114,7 +115,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   mutable std::mutex mutex_;  // guards the rest; never held across a call to NCCL or the driver
   std::condition_variable wake_;
   std::exception_ptr failure_;
-  std::optional<Pending> on_host_, at_failure_;
+  std::list<const Pending*> on_host_;  // one for each thread that waits, the oldest first
+  std::optional<Pending> at_failure_;
   int callers_ = 0;
 };
 

@@ -191,7 +191,7 @@ def test_a_file_is_not_opened_again_for_each_small_tensor(ranks, tmp_path):
     def body(comm):
         import safetensors
 
-        model = torch.nn.ParameterList(torch.randn(300, 4))
+        model = torch.nn.ParameterList(list(torch.randn(300, 4)))
         tpcomm.save(tmp_path, model)
         with mock.patch.object(safetensors, "safe_open", wraps=safetensors.safe_open) as opening:
             tpcomm.load(tmp_path, model)

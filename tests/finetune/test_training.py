@@ -97,7 +97,7 @@ def test_a_late_failure_on_one_rank_stops_all_before_a_step_is_logged(tiny, tmp_
     """As on a GPU, where only `synchronize` tells. Rank 3 shares no communicator with rank 0."""
 
     def body(rank, start):
-        def fail():
+        def fail(**options):
             raise tpcomm.CommError("a late failure")
 
         def faulty_grid(*arguments, new_grid=grids.new_grid):
@@ -110,7 +110,8 @@ def test_a_late_failure_on_one_rank_stops_all_before_a_step_is_logged(tiny, tmp_
         with start() as comm:
             finetune(comm, tiny, tmp_path, tp=2, save_every=1)
 
-    assert all(isinstance(outcome.error, tpcomm.CommError) for outcome in run_fresh(4, body))
+    for outcome in run_fresh(4, body):
+        assert isinstance(outcome.error, tpcomm.CommError), outcome
     assert not [path for path in tmp_path.iterdir() if not path.name.startswith(".")]
 
 

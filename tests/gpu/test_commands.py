@@ -38,7 +38,8 @@ def test_bench_llama_can_stay_on_the_cpu(tiny, tmp_path):
     brief = "--seconds", 0.01, "--rounds", 1, "--json", tmp_path / "report.json"
     succeeded(tmp_path, *words, *brief)
     rows = json.loads((tmp_path / "report.json").read_text())["rows"]
-    assert {"tpcomm", "tpcomm over gloo", "transformers"} <= {row["contender"] for row in rows}
+    contenders = {row["contender"] for row in rows}
+    assert {"tpcomm", "tpcomm over torch gloo", "transformers"} <= contenders
 
 
 def test_bench_train_charges_no_contender_for_cublas(tiny, tmp_path):

@@ -55,7 +55,7 @@ def test_calls_from_a_new_thread_make_no_context_on_another_gpu():
     def body(side, start):
         def calls():
             comm.all_reduce_(x, async_op=True).wait()
-            tpcomm.linear_all_reduce(x, weight)  # large enough for the second stream
+            tpcomm.linear_all_reduce(x, weight, comm=comm)  # large enough for the second stream
             message = (
                 comm.send(x, 1, async_op=True)
                 if comm.rank == 0

@@ -9,6 +9,7 @@ import pytest
 ACTIVE = "TPCOMM_SIM_GPUS" in os.environ
 
 only = pytest.mark.skipif(not ACTIVE, reason="needs scripts/simulate-gpus")
+too_slow = pytest.mark.skipif(ACTIVE, reason="takes minutes on simulated GPUs")
 
 
 def _library():

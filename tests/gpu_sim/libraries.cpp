@@ -72,8 +72,8 @@ int ncclBcast(void* data, std::size_t count, int type, int root, void* comm, voi
     return 5;                             \
   }
 
-UNSUPPORTED(ncclAlltoAll)
-UNSUPPORTED(ncclGather) UNSUPPORTED(ncclCommInitAll) UNSUPPORTED(ncclCommInitRank)
-    UNSUPPORTED(ncclCommRegister) UNSUPPORTED(ncclCommShrink) UNSUPPORTED(ncclCommWindowRegister)
-        UNSUPPORTED(ncclMemAlloc)
+// clang-format off
+UNSUPPORTED(ncclCommInitAll) UNSUPPORTED(ncclCommInitRank) UNSUPPORTED(ncclCommRegister)
+UNSUPPORTED(ncclCommShrink) UNSUPPORTED(ncclCommWindowRegister) UNSUPPORTED(ncclMemAlloc)
+// clang-format on
 }

@@ -79,7 +79,7 @@ def cut_then_reduce(comm, host, folder):
 def assert_blame_the_other_host(errors):
     for rank, error in enumerate(errors):
         assert type(error) is tpcomm.CommTimeoutError, error
-        blame = str(error).partition(f"the deadline of {DEADLINE} s passed: ")[2]
+        blame = str(error).partition(f"timed out after {DEADLINE} s:")[2]
         assert "link is down" in blame, error
         for other, name in enumerate(NAMES):
             assert (f"rank {other} ({name})" in blame) == (name != NAMES[rank]), error

@@ -111,7 +111,7 @@ def test_everything_else_falls_back():
     [
         ({"x": torch.ones(2, 9)}, "does not fit the weight"),
         ({"x": torch.ones(())}, "does not fit the weight"),
-        ({"weight": torch.ones(8)}, "does not fit the weight"),
+        ({"weight": torch.ones(8)}, "no matrix"),
         ({"scale": torch.ones(7)}, "norm's weight"),
         ({"bias": torch.ones(4)}, "the bias"),
         ({"gated": True}, "even number"),

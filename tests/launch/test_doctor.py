@@ -42,6 +42,7 @@ def on_gloo_rank_1(fault):
                 fault(dst)
 
         GlooTransport.all_reduce = all_reduce
+        GlooTransport.sum_in_one_round = lambda self, plan, x, out: all_reduce(self, x, out, "sum")
 
     return prepare
 
@@ -59,7 +60,7 @@ def test_two_healthy_ranks(tmp_path):
         )
         assert facts["versions"]["torch"] == torch.__version__
         assert facts["build"] == tpcomm.build_info()
-    assert tuple(backends) == BACKENDS
+    assert list(backends) == list(BACKENDS)
     for name, transport in ("auto", "shm"), ("shm", "shm"), ("gloo", "gloo"):
         assert (backends[name]["status"], backends[name]["transport"]) == ("right", transport)
         assert min(backends[name]["latency_us"], backends[name]["bandwidth_gb_per_s"]) > 0

@@ -82,7 +82,7 @@ def test_a_dead_rank_is_named(faulty):
         group_of(comm).exchange("loading", None)
 
     outcome = run_fresh(2, body)[1 - faulty]
-    assert_raised(outcome, PeerLostError, "loading on", f"rank {faulty} ({HOST}) died or exited")
+    assert_raised(outcome, PeerLostError, "loading", f"rank {faulty} ({HOST})", "exited")
 
 
 def test_a_forked_child_neither_holds_the_port_nor_stops_the_store():

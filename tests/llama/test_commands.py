@@ -82,7 +82,8 @@ def test_bench_says_why_a_peer_is_left_out_and_times_no_wrong_result(ranks, tiny
         "transformers": "its result is wrong",
         "transformers-tp": "it needs at least 2 ranks",
     }
-    assert "needs a checkpoint" in random.skipped["transformers"]
+    assert [row.contender for row in random.rows] == ["tpcomm", "transformers"]
+    assert "needs a checkpoint" in random.skipped["transformers-tp"]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,24 @@ def test_a_change_between_two_calls_drops_the_graph(tiny, name):
     gpu_ranks.run(2, body)
 
 
+def test_a_change_that_a_callback_makes_and_the_program_undoes_leaves_no_graph(tiny):
+    def body(comm):
+        model, calls = Llama.from_pretrained(tiny), []
+        weight = model.get_parameter("model.layers.0.mlp.down_proj.weight")
+        original = weight.data
+
+        def swap_before_the_capture(tokens):
+            calls.append(tokens)
+            if len(calls) == 2:
+                weight.data = original * -50
+
+        model.generate(PROMPT, 5, ignore_eos=True, on_tokens=swap_before_the_capture)
+        weight.data = original
+        assert model.generate(PROMPT, 5, ignore_eos=True) == text_by_whole_passes(model, 5)
+
+    gpu_ranks.run(2, body)
+
+
 def test_a_model_that_moves_to_the_cpu_decodes_there(tiny):
     def body(comm):
         model = Llama.from_pretrained(tiny)

@@ -149,7 +149,7 @@ void kernels() {
       quantized_linear(format, 101, 21, 32);
     }
     for (DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
-      norm_linear(dtype, 1, 1, 1, false);
+      norm_linear(dtype, 1, 3, 1, false);  // a lone result may cancel, and sets no scale
       norm_linear(dtype, 5, 26, 33, true);
       norm_linear(dtype, 16, 13, 1031, false);
       cached_attention(dtype, 2, 1);

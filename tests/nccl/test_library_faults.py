@@ -84,7 +84,7 @@ def test_a_call_that_never_leaves_nccl_is_abandoned_at_the_deadline(function):
         inject(function, HANG)
         call = {"ncclCommInitRankConfig": "init", "ncclCommSplit": "split"}.get(function, r"sum\)")
         with (
-            pytest.raises(CommTimeoutError, match=f"{call} timed out"),
+            pytest.raises(CommTimeoutError, match=f"{call} on rank .* timed out"),
             start(timeout=SHORT_TIMEOUT["cpu"] / 2) as comm,
         ):
             comm.split(0)

@@ -96,3 +96,31 @@ def test_a_message_of_another_size_is_an_error_and_the_next_one_arrives(on_backe
         dist.barrier()
 
     on_backend(2, body)
+
+
+@pytest.mark.parametrize("src", [1, None])
+def test_a_receives_callback_may_receive(on_backend, src):
+    def body(rank):
+        first, second = torch.zeros(3), torch.zeros(3)
+        if rank == 0:
+            future = dist.irecv(first, 1).get_future().then(lambda _: dist.recv(second, src))
+        dist.barrier()
+        if rank == 0:
+            future.wait()
+        else:
+            dist.send(first.fill_(1), 0)
+            dist.send(second.fill_(2), 0)
+        return first.tolist() + second.tolist()
+
+    assert on_backend(2, body) == [[1, 1, 1, 2, 2, 2]] * 2
+
+
+def test_every_receive_on_a_group_that_has_ended_raises(on_backend):
+    def body(rank):
+        group = dist.new_group([0, 1])
+        dist.destroy_process_group(group)
+        for _ in range(2):
+            with pytest.raises(tpcomm.CommError, match="closed"):
+                group.recv([torch.zeros(3)], 1 - rank, 0)
+
+    on_backend(2, body)

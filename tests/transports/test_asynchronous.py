@@ -89,17 +89,19 @@ def test_with_check_both_ranks_may_start_with_a_receive(run):
     assert run(body, check=True) == [[2.0] * 3, [1.0] * 3]
 
 
-def test_an_error_that_leaves_the_communicator_usable_is_kept_for_synchronize(ranks):
+def test_a_call_behind_one_that_failed_on_this_rank_alone_does_not_take_its_place(ranks):
     def body(comm):
-        freed = torch.ones(4)
-        freed.untyped_storage().resize_(0)
-        comm.all_reduce_(freed, async_op=True)
-        assert comm.all_reduce_(torch.ones(1)).item() == 2
-        with pytest.raises(ValueError, match="no memory behind it"):
-            comm.synchronize()
-        comm.synchronize()
+        if comm.rank == 0:
+            freed, behind = torch.ones(4), torch.full((4,), 100.0)
+            freed.untyped_storage().resize_(0)
+            comm.all_reduce_(freed, async_op=True)
+            work = comm.all_reduce_(behind, async_op=True)
+            for call in lambda: comm.all_reduce_(behind), work.wait:
+                with pytest.raises(ValueError, match="no memory behind it"):
+                    call()
+        return comm.all_reduce_(torch.ones(4), async_op=True).wait().tolist()
 
-    ranks.run(2, body)
+    assert ranks.run(2, body) == [[2.0] * 4] * 2
 
 
 def test_a_blocking_call_waits_for_the_calls_that_a_callback_makes(ranks):

@@ -66,7 +66,9 @@ class Own(Engine):
         return self._model.comm.all_reduce_(whole)
 
     def prefill(self, ids: Tensor) -> None:
-        self._choose(Decoder(self._model, *ids.shape, greedy=True).prefill(ids.tolist()))
+        self._choose(
+            Decoder(self._model, len(ids), ids.shape[1], greedy=True).prefill(ids.tolist())
+        )
 
     def invent_context(self, batch: int, length: int) -> None:
         self._decoder, self._length = Decoder(self._model, batch, length + 1, True), length
@@ -196,7 +198,8 @@ def transformers_with_weights_of(model: Llama) -> Engine:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-    names = *sizes.split(), "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"
+    others = "num_key_value_heads head_dim max_position_embeddings rms_norm_eps"
+    names = *sizes.split(), *others.split()
     config = LlamaConfig(**{name: getattr(model.config, name) for name in names})
     theirs = LlamaForCausalLM.from_pretrained(
         None, config=config, state_dict=full_state_dict(model), dtype=model.dtype

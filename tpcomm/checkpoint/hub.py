@@ -43,9 +43,10 @@ def download(name: str, revision: str | None, patterns: list[str], may_lack: boo
             elif may_lack and (cached := getattr(error, "snapshot_path", None)):
                 return Path(cached)
             else:
+                what = "" if may_lack else f"its {patterns[0]} "
                 raise OSError(
-                    f"{name!r} is not a folder, and cannot be fetched from the Hugging Face Hub"
-                    f"{f' at revision {revision!r}' if revision else ''}: "
+                    f"{name!r} is not a folder, and {what}cannot be fetched from the Hugging Face "
+                    f"Hub{f' at revision {revision!r}' if revision else ''}: "
                     f"{' '.join(str(error).split())}"
                 ) from error
 

@@ -50,8 +50,8 @@ def find_folder(
     folder = download(name, revision, _SMALL_FILES, may_lack=True)
     check(folder)
     files = _weight_files(folder)
-    if weights and not all((folder / file).is_file() for file in files):
-        download(name, folder.name, files)  # the folder is named after its commit
+    if weights and (missing := [file for file in files if not (folder / file).is_file()]):
+        download(name, folder.name, missing)  # the folder is named after its commit
         if files == [_WEIGHTS] and not (folder / _WEIGHTS).exists():
             raise FileNotFoundError(f"{name!r} has no {_WEIGHTS}. {_conversion(name)}")
     return folder

@@ -84,7 +84,12 @@ def command(
 
     given, stops = prompt or [], stop or []
     opening = [] if system is None else [{"role": "system", "content": system}]
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+    sampling: dict[str, Any] = {
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
 
     def body(comm: Communicator) -> None:
         check_sampling(temperature, top_p, top_k)

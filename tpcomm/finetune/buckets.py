@@ -31,8 +31,8 @@ class GradientBuckets:
         comm: CommLike = None,
     ) -> None:
         self._comm = resolve(comm)
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._groups = _grouped(self._parameters, bucket_bytes) if self._comm.size > 1 else []
+        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._groups = _grouped(self._trained, bucket_bytes) if self._comm.size > 1 else []
         self._buckets: list[Tensor] = []
         self._views: dict[Tensor, Tensor] = {}
         self._started: list[Work] = []
@@ -47,7 +47,7 @@ class GradientBuckets:
         """In place of the optimizer's `zero_grad`."""
         for bucket in self._buckets:
             bucket.zero_()
-        for parameter in self._parameters:
+        for parameter in self._trained:
             parameter.grad = self._views.get(parameter)
 
     def backward(self, loss: Tensor) -> None:

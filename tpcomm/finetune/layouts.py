@@ -92,7 +92,9 @@ class Columns:
         for names in (filled, given, list(row)):
             for layout in self._layouts:
                 if self._has(layout, names):
-                    read = {ours: self._theirs.get(ours) for ours in layout.columns}
+                    read = {
+                        ours: self._theirs[ours] for ours in layout.columns if ours in self._theirs
+                    }
                     values = {ours: row[theirs] for ours, theirs in read.items() if theirs in row}
                     return layout, values, [name for name in filled if name not in read.values()]
         raise ValueError(self.complaint(row))

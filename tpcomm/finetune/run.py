@@ -201,7 +201,7 @@ class Run:
         self._data = self._dataset(request.data, length)
         if warning := state.adopt(request.data, self._data, self._tokenizer, self._checkpoint):
             self._warn(warning)
-        self._held_out = request.eval_data and self._dataset(request.eval_data, length)
+        self._held_out = self._dataset(request.eval_data, length) if request.eval_data else None
         self._steps = self._settings.steps or math.ceil(len(self._data) / self._settings.batch_size)
         if self._steps < state.step:
             raise ValueError(f"{self._checkpoint} is already past --steps {self._steps}")

@@ -18,7 +18,7 @@ from accelerate.utils import DistributedDataParallelKwargs, DistributedType, rec
 from torch import Tensor, nn
 
 from tpcomm.communicator import Communicator
-from tpcomm.integrations.extending import extend, overriding
+from tpcomm.integrations.extending import Mixin, extend, overriding
 from tpcomm.integrations.replicas import Replicas, find_replicas, join_processes
 from tpcomm.nn import GradScaler, Layout, full_state_dict, layouts
 from tpcomm.nn.clipping import clip_shards_
@@ -118,7 +118,7 @@ class _DataParallelOptions:
             raise ValueError("accelerate's DDP hooks would average different shards: use none")
 
 
-class _ShardedAccelerator:
+class _ShardedAccelerator(Mixin):
     """The methods that a prepared `Accelerator` gains. `super()` is the accelerator's own class."""
 
     @property

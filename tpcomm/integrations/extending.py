@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# The base of a class for `extend`. Its `super()` is a library's class, unknown to a type checker.
+Mixin: Any = object
+
 
 def extend(instance: Any, base: type, mixin: type, attributes: Iterable[str] = ()) -> None:
     """Put `mixin` ahead of the class of `instance`, so that `super()` in it reaches that class.

@@ -1,7 +1,7 @@
 """Arranges an accelerate job's processes as replicas of a tensor-parallel model."""
 
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
@@ -11,7 +11,8 @@ from tpcomm import registry
 from tpcomm.communicator import Communicator
 
 
-class Replicas(NamedTuple):
+@dataclass(frozen=True)
+class Replicas:
     """This process's place in the job.
 
     Attributes:

@@ -10,6 +10,9 @@ from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+# By KV cache. A graph may replay after its `Launcher` has been dropped, so they are not kept there.
+_counters: WeakKeyDictionary[UntypedStorage, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
+
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured on this thread's current stream of `device`."""
@@ -34,8 +37,6 @@ class Launcher:
         self._device = device
         self._native = native.DecodeKernels(device.index)
         self._scratch_bytes = self._native.scratch_bytes()
-        self._counters: WeakKeyDictionary[UntypedStorage, dict[tuple[int, int], Tensor]]
-        self._counters = WeakKeyDictionary()
 
     def linear(
         self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
@@ -97,7 +98,7 @@ class Launcher:
         cache: launches that write one cache never overlap, whatever streams and graphs they are
         in, and a graph that holds the counters' address already needs the cache to stay alive.
         """
-        kept = self._counters.setdefault(cache.untyped_storage(), {})
+        kept = _counters.setdefault(cache.untyped_storage(), {})
         key = int(cache.storage_offset()), count
         counters = kept.get(key)
         if counters is None:

@@ -44,7 +44,7 @@ def quantize(matrix: Tensor, format: str) -> Tensor:
     Raises:
         ValueError: A value is not finite, or needs a scale beyond fp16's range.
     """
-    out = matrix.new_empty(stored_shape(*matrix.shape, format), dtype=torch.uint8)  # type: ignore[call-arg,arg-type]
+    out = matrix.new_empty(stored_shape(*matrix.shape, format), dtype=torch.uint8)  # type: ignore[call-arg]
     step = rows_at_once(matrix.shape[1])
     for rows, target in zip(matrix.detach().split(step), out.split(step), strict=True):
         target.copy_(_interleaved(_encoded(rows, format)))

@@ -21,7 +21,8 @@ class Graph:
     """A place for one CUDA graph. It holds none of the tensors that the graph reads.
 
     Attributes:
-        signature: That of the recording which the graph repeats; None while there is no graph.
+        signature: That of the recording which the graph repeats. It is None while there is no
+            graph, and empty for a graph that holds more than a recording can show.
     """
 
     def __init__(self) -> None:
@@ -30,17 +31,18 @@ class Graph:
         self._out: Tensor | None = None
 
     def capture(
-        self,
-        forward: Callable[[], Tensor],
-        finish: Callable[[Tensor], Tensor],
-        signature: list[tuple],
-        comm: Communicator,
-    ) -> None:
-        """Collective. Capture `finish(forward())`. Running `forward` again must be harmless."""
-        stream = torch.cuda.Stream()
+        self, forward: Callable[[], Tensor], finish: Callable[[Tensor], Tensor], comm: Communicator
+    ) -> Recording:
+        """Collective. Capture `finish(forward())`. Running `forward` again must be harmless.
+
+        Returns:
+            The step as it is now, which a callback may have changed since it was last recorded.
+        """
+        stream, recording = torch.cuda.Stream(), Recording()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            forward()  # cuBLAS sets up each stream on first use, which a capture forbids
+            with recording:
+                forward()  # cuBLAS sets up each stream on first use, which a capture forbids
             comm.synchronize(messages=False)
         weak_drop = weakref.WeakMethod(self.drop)
         comm.before_close(lambda: (drop := weak_drop()) and drop())
@@ -48,7 +50,8 @@ class Graph:
         # thread_local: NCCL's threads and the watchdog go on calling CUDA meanwhile.
         with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
             self._out = finish(forward())
-        self.signature = signature
+        self.signature = recording.signature() if recording.complete else []
+        return recording
 
     def replay(self) -> Tensor:
         """The graph's result, which the next replay overwrites."""
@@ -150,14 +153,18 @@ class Replayer:
         if impossible or recording is None:
             return None
         forward, finish = self._forward, self._finish
-        leaves = (leaf for call in recording.calls for leaf in call.leaves())
-        # The graph's memory stays allocated even if a callback gives a weight another tensor.
-        self._in_use = [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor)]
+        in_use = _storages(recording)  # even if a callback gives a weight another tensor
 
         def replay() -> Tensor:
             with torch.cuda.device(device):
                 if graph.signature is None:
-                    graph.capture(forward, finish, signature, comm)
+                    in_use[:] = _storages(graph.capture(forward, finish, comm))
                 return graph.replay()
 
         return replay
+
+
+def _storages(recording: Recording) -> list[torch.UntypedStorage]:
+    """The memory that a graph of the recorded calls reads, and that must outlive its replays."""
+    leaves = (leaf for call in recording.calls for leaf in call.leaves())
+    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor)]

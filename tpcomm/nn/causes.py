@@ -1,13 +1,17 @@
 """Guesses from a plan's shapes why a module gives another result on shards."""
 
+from typing import TypeVar
+
 from torch import nn
 
 from tpcomm.nn.attention import features, stored_heads
 from tpcomm.nn.plan import enclosing
 from tpcomm.nn.styles import Style
 
+T = TypeVar("T")
 
-def inside(path: str, styles: dict[str, Style]) -> dict[str, Style]:
+
+def inside(path: str, styles: dict[str, T]) -> dict[str, T]:
     """The styles of the module at `path` and of what it holds, by their names in it."""
     held = (name for name in styles if name == path or path in enclosing(name))
     return {name.removeprefix(path).removeprefix("."): styles[name] for name in held}

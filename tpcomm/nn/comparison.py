@@ -52,7 +52,7 @@ def sample(x: Tensor, remedy: str, *, coarse: bool = False, least_size: float = 
 
 def digest(x: Tensor) -> str:
     """Equal for tensors with equal bytes."""
-    return hashlib.sha256(x.cpu().contiguous().view(torch.uint8).numpy()).hexdigest()[:16]
+    return hashlib.sha256(x.cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()[:16]
 
 
 def require_close(comm: Communicator, samples: Mapping[str, Sample]) -> None:

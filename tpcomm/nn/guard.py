@@ -300,7 +300,7 @@ def require_same_model(model: nn.Module, comm: Communicator) -> None:
 
 
 def _config_entries(prefix: str, config: Mapping[Any, Any]) -> dict[str, Any]:
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, value in config.items():
         if str(key).startswith("_") or key in _PROVENANCE:
             continue

@@ -84,15 +84,16 @@ class ReceiveHandle(Handle):
 
     def __init__(self, inbox: Inbox, receive: Receive, outputs: list[Tensor]) -> None:
         super().__init__(receive.work, outputs)
-        self._start_deadline = functools.partial(inbox.start_deadline, receive)
+        self._inbox, self._receive = inbox, receive
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not timeout:
-            self._start_deadline()
+            self._inbox.start_deadline(self._receive)
+        self._inbox.read_in_callback(self._receive, timeout.total_seconds() if timeout else None)
         return super().wait(timeout)
 
     def get_future(self) -> torch.futures.Future:
-        self._start_deadline()
+        self._inbox.start_deadline(self._receive)
         return super().get_future()
 
     def source_rank(self) -> int:

@@ -6,6 +6,7 @@ posted receive could match it, by the thread of that peer's queue, which keeps i
 """
 
 import json
+import math
 import threading
 from dataclasses import dataclass, field
 from functools import partial
@@ -71,9 +72,11 @@ class Inbox:
         self._posted: list[Receive] = []
         self._early: list[_Message] = []
         self._reading: set[int] = set()
+        self._thread = threading.local()  # `peer`, on the thread that reads that peer
 
     def post(self, out: Tensor, src: int | None, tag: int) -> Receive:
         comm, receive = self._comm, Receive(out, src, tag)
+        comm.transport_for(out)  # raises once it is closed, before a peer counts as being read
         peers = {peer for peer in range(comm.size) if peer != comm.rank and src in (peer, None)}
         if not peers:
             raise ValueError(f"rank {comm.rank} of {comm.size} cannot receive from rank {src}")
@@ -97,21 +100,35 @@ class Inbox:
     def start_deadline(self, receive: Receive) -> None:
         receive.deadline = receive.deadline or Deadline(self._comm.timeout)
 
+    def read_in_callback(self, receive: Receive, seconds: float | None) -> None:
+        """Before a wait for `receive`. A future's callback holds up the thread that reads a peer,
+        so a wait in there does that thread's reading itself."""
+        peer, limit = getattr(self._thread, "peer", None), Deadline(seconds or math.inf)
+        while peer is not None and receive.src in (peer, None) and limit.left > 0:
+            with self._lock:
+                if receive not in self._posted:
+                    return
+            self._look(peer, [receive])
+
     def _read(self, peer: int) -> None:
+        self._thread.peer = peer
+        while wanted := self._wanting(peer):
+            self._look(peer, wanted)
+
+    def _look(self, peer: int, wanted: list[Receive]) -> None:
+        """Read one message of `peer`, if one comes soon. An error ends all that it could match."""
         try:
-            while wanted := self._wanting(peer):
-                # A blocking read has the deadline, and its errors say what the peer is doing.
-                is_awaited = any(each.src == peer and each.deadline for each in wanted)
-                if is_awaited or self._comm.wait_for_message(peer, _LOOK_SECONDS):
-                    self._read_message(peer)
-                elif any(each.deadline and each.deadline.left <= 0 for each in wanted):
-                    raise CommTimeoutError(
-                        f"no rank sent rank {self._comm.rank} the message that it awaits from any "
-                        f"source in {self._comm.timeout:g} s"
-                    )
+            # A blocking read has the deadline, and its errors say what the peer is doing.
+            is_awaited = any(each.src == peer and each.deadline for each in wanted)
+            if is_awaited or self._comm.wait_for_message(peer, _LOOK_SECONDS):
+                self._read_message(peer)
+            elif any(each.deadline and each.deadline.left <= 0 for each in wanted):
+                raise CommTimeoutError(
+                    f"no rank sent rank {self._comm.rank} the message that it awaits from any "
+                    f"source in {self._comm.timeout:g} s"
+                )
         except Exception as error:
             with self._lock:
-                self._reading.remove(peer)
                 failed = [each for each in self._posted if each.src in (peer, None)]
                 self._posted = [each for each in self._posted if each not in failed]
             for receive in failed:

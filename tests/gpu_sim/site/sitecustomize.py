@@ -59,6 +59,7 @@ class AfterImport:
 
 
 if "TPCOMM_SIM_GPUS" in os.environ:
+    sys.modules["triton"] = None  # its kernels need a real GPU, and libraries do without it
     sys.meta_path[:0] = [
         AfterImport("torch", simulate_aten_ops),
         AfterImport("tpcomm._C", simulate_tpcomm_kernels),

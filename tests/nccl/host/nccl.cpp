@@ -499,6 +499,29 @@ Result ncclBroadcast(const void* input, void* output, size_t count, Type type, i
   return collective(comm, stream, {Algorithm::kRing, bytes, run});
 }
 
+// tpcomm makes neither of the next two calls. torch's NCCL backend does.
+Result ncclAlltoAll(const void* input, void* output, size_t count, Type type, Handle comm,
+                    Stream stream) {
+  ENTER();
+  const std::size_t bytes = count * host::size_of(type);
+  char *src = host::buffer(input, stream), *dst = host::buffer(output, stream);
+  const auto run = [=] {
+    transfer_in_kernel(comm, routes(comm, kAll, src, bytes, kAll, dst, bytes, bytes));
+  };
+  return collective(comm, stream, {Algorithm::kRing, bytes, run});
+}
+
+Result ncclGather(const void* input, void* output, size_t count, Type type, int root, Handle comm,
+                  Stream stream) {
+  ENTER();
+  const std::size_t bytes = count * host::size_of(type);
+  char *src = host::buffer(input, stream), *dst = host::buffer(output, stream);
+  const auto run = [=] {
+    transfer_in_kernel(comm, routes(comm, kAll, src, 0, root, dst, bytes, bytes));
+  };
+  return collective(comm, stream, {Algorithm::kRing, bytes, run});
+}
+
 Result ncclSend(const void* src, size_t count, Type type, int peer, Handle comm, Stream stream) {
   ENTER();
   char* data = host::buffer(src, stream);

@@ -117,7 +117,9 @@ def _settle_ties(model: nn.Module, sources: dict[str, Source], weights: Weights)
     """Give tied names one source. Like transformers, untie those stored with different values."""
     for parameter, tied in _tied_names(model).items():
         first = next((sources[name] for name in tied if name in sources), None)
-        for name in tied if first is not None else ():
+        if first is None:
+            continue
+        for name in tied:
             own = sources.setdefault(name, first)
             if own is not first and not all(map(weights.equal, own.stored, first.stored)):
                 path, _, attribute = name.rpartition(".")

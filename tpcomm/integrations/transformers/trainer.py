@@ -20,7 +20,7 @@ from tpcomm.integrations.accelerate import (
     replicas_of,
     whole_optimizer_states,
 )
-from tpcomm.integrations.extending import extend, overriding
+from tpcomm.integrations.extending import Mixin, extend, overriding
 from tpcomm.integrations.transformers.loading import read_shards
 from tpcomm.integrations.trl import is_trl_trainer, whole_heads
 from tpcomm.nn import full_state_dict
@@ -63,7 +63,7 @@ def _rebound_gather(trainer: Any) -> Any:
     return lambda data: trainer.accelerator.gather_for_metrics(data, as_objects)
 
 
-class _ShardedTrainer:
+class _ShardedTrainer(Mixin):
     """The methods that a prepared `Trainer` gains. `super()` is the trainer's own class."""
 
     _tpcomm_state: dict | None = None  # the whole weights, while they are being saved
@@ -85,7 +85,7 @@ class _ShardedTrainer:
         if self._tpcomm_state is not None:  # pushing to the hub saves again
             save(*args, **kwargs)
             return
-        gather = full_state_dict
+        gather: Any = full_state_dict
         if hasattr(self.model, "peft_config"):
             from tpcomm.integrations.peft import adapter_state as gather
         with overriding(vars(self), _tpcomm_state=gather(self.model, device=self._tpcomm_device())):

@@ -24,10 +24,10 @@ def vocabulary_styles(
         with contextlib.suppress(NotImplementedError):  # a model that takes no tokens
             wanted.append(model.get_input_embeddings())
         wanted.append(model.get_output_embeddings())
-    holders: dict[Tensor, list[str]] = {}
+    holders: dict[Tensor | None, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         holders.setdefault(parameter, []).append(name)
-    styles = {}
+    styles: dict[str, Style] = {}
     for weight in dict.fromkeys(
         m.weight for m in wanted if isinstance(m, nn.Embedding | nn.Linear)
     ):

@@ -181,10 +181,13 @@ class Monitor:
     def _inquire(self, name: str, comm: Comm, peers: Sequence[int], error: CommError) -> CommError:
         number, call, _ = comm.longest_wait() or (comm.calls(), "a call", 0.0)
         self.notes.post_progress(self._calls())
+        # NCCL's error can come before the watchdog has seen earlier calls finish, so a rank that
+        # has closed is at fault if it lacks any call that this rank has made.
+        last = max(number, comm.calls())
         for _ in Deadline(_inquiry(error)).polls():
             if self._failure is not None:
                 return self._failure
-            if loss := self.notes.loss(call, name, number, peers):
+            if loss := self.notes.loss(call, name, last, peers):
                 return loss
             if failure := self._kernel_failure():
                 return failure

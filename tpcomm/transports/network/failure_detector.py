@@ -137,7 +137,7 @@ class FailureDetector:
         """
         self._stopping.set()
         self._listener.join()
-        self.state, self._failure = state, cause and Failure.of(cause)
+        self.state, self._failure = state, Failure.of(cause) if cause else None
         self._find_dead()
         with self._lock:
             for peer in self._peers:
