@@ -20,8 +20,11 @@ from tests.values import DTYPES, OPS
 from tpcomm import _C
 
 CASES = 120
-# A bad token, as in torch's embedding; a result too large to exist; a residual that torch adds.
-OTHER_REFUSALS = "outside a vocabulary|size calculation overflowed|can't allocate|must match the"
+# A bad token, as in torch's embedding, and torch's own refusals to allocate or to add.
+OTHER_REFUSALS = (
+    "outside a vocabulary|size calculation overflowed|can't allocate|escaped from inside"
+    "|must match the size|to be nested"
+)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 

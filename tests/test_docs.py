@@ -64,7 +64,7 @@ def test_every_public_docstring_explains_every_argument():
 def test_the_table_of_variables_has_all_of_tpcomms():
     sources = [*ROOT.glob("tpcomm/**/*.py"), *ROOT.glob("csrc/**/*.c*"), ROOT / "setup.py"]
     text = "".join(path.read_text() for path in sources)
-    read = set(re.findall(r"""["'{](TPCOMM_[A-Z_]+)["'}]""", text))
+    read = set(re.findall(r"""(?:["']|ENV\{)(TPCOMM_[A-Z_]+)["'}]""", text))
     assert read == set(
         re.findall(r"^\| `(TPCOMM_\w+)", (ROOT / "docs/environment.md").read_text(), re.M)
     )

@@ -22,6 +22,7 @@ def checked_sizes(sizes: Sequence[int], parts: int, total: int | None = None) ->
 
 
 def wrap_dim(dim: int, ndim: int) -> int:
+    dim = operator.index(dim)
     if not -ndim <= dim < ndim:
         raise ValueError(f"dim {dim} is out of range for a tensor of {ndim} dimensions")
     return dim % ndim

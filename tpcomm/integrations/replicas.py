@@ -1,5 +1,6 @@
 """Arranges an accelerate job's processes as replicas of a tensor-parallel model."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 

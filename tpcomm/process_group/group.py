@@ -54,7 +54,8 @@ class ProcessGroup(_Base):
     def _check_configuration(self) -> None:
         """torch tells a backend nothing of the string that chose it, until the group is made."""
         self._is_configured = True
-        with contextlib.suppress(ValueError):  # a group that was made without torch's functions
+        # torch raises for a group that was made without its functions, or has been destroyed.
+        with contextlib.suppress(ValueError, TypeError):
             pairs = dist.get_backend_config(self).split(",")
             if self.rank() == 0 and any(not pair.endswith(f":{NAME}") for pair in pairs):
                 logging.getLogger("tpcomm").warning(
