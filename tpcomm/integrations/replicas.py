@@ -1,8 +1,7 @@
 """Arranges an accelerate job's processes as replicas of a tensor-parallel model."""
 
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
@@ -12,8 +11,7 @@ from tpcomm import registry
 from tpcomm.communicator import Communicator
 
 
-@dataclass(frozen=True)
-class Replicas:
+class Replicas(NamedTuple):
     """This process's place in the job.
 
     Attributes:
@@ -24,8 +22,8 @@ class Replicas:
     """
 
     comm: Communicator
-    index: int
-    count: int
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
     group: dist.ProcessGroup | None
 
 
