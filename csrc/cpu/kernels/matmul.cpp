@@ -16,10 +16,11 @@ constexpr int kBlockBytes = 16384;
 static_assert(kStep % kPair == 0 && kStep <= kPackPadding);
 
 // With so few rows of x that memory is the limit, each run is read strictly in order. That is left
-// to the hardware's prefetcher: asking as well was a tenth slower on Zen 3. The count of runs is
-// odd because streams that lie a large power of two apart slow each other down.
+// to the hardware's prefetcher, since asking as well is a tenth slower on Zen 3. On Zen 4, which
+// the bf16 dot product selects, asking is faster. The count of runs is odd because streams that lie
+// a large power of two apart slow each other down.
 struct MemoryBound {
-  static constexpr int kRuns = 5, kTiles = 1, kGroup = 2;
+  static constexpr int kRuns = 5, kTiles = 1, kGroup = 2, kBytesAhead = 2048;
 };
 
 // With more, the next panel is prefetched at the pace of the arithmetic.
@@ -138,6 +139,11 @@ template <class T, class Shape, int kGroup>
         for (std::size_t line = 0; line < kStep * sizeof(T); line += kCacheLine) {
           prefetch(address + line);
         }
+      }
+    } else if constexpr (std::is_same_v<T, PairedBFloat16>) {
+#pragma GCC unroll 8
+      for (int run = 0; run < kRuns; ++run) {
+        prefetch(reinterpret_cast<std::uintptr_t>(weights[run] + at) + Shape::kBytesAhead);
       }
     }
 #pragma GCC unroll 8
