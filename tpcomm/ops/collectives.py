@@ -12,11 +12,20 @@ import torch
 from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
-from tpcomm.ops.library import Place, comm_at, define, needs_grad, place_of, runs_directly
+from tpcomm.ops.library import (
+    Place,
+    comm_at,
+    define,
+    needs_grad,
+    only_autograd_records,
+    place_of,
+    runs_directly,
+)
 from tpcomm.ops.matmul import check_given
 from tpcomm.ops.shapes import gather_sizes, resized, scatter_sizes
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharding import Parts, wrap_dim
+from tpcomm.torch_private import bare_apply
 
 
 def all_reduce(
@@ -40,6 +49,8 @@ def all_reduce(
     comm = resolve(comm)
     if grad not in ("identity", "sum"):
         raise ValueError(f"grad is {grad!r}: choose 'identity' or 'sum'")
+    if op == "sum" and only_autograd_records(x):
+        return _sum_eagerly(x, comm, grad)
     if runs_directly(x):
         return comm.all_reduce(x, op)
     if op not in ("sum", "avg") and needs_grad(x):
@@ -175,6 +186,20 @@ def _all_reduce_backward(ctx: Any, grad: Tensor) -> tuple:
     if rule == "sum":
         return all_reduce(grad, op, "sum", comm=comm), None, None, None
     return all_reduce_grad(grad / comm.size if op == "avg" else grad, comm=comm), None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    """The commonest op. The eager path of `define` would take longer than a small sum does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, comm: Communicator, rule: str) -> Tensor:
+        ctx.options = "sum", rule, place_of(comm)
+        return comm.all_reduce(x)
+
+    backward = staticmethod(_all_reduce_backward)  # type: ignore[assignment]
+
+
+_sum_eagerly = bare_apply(_Sum)
 
 
 def _all_reduce_grad_backward(ctx: Any, grad: Tensor) -> tuple:

@@ -61,6 +61,13 @@ def runs_directly(*tensors: Tensor | None) -> bool:
     return True
 
 
+def only_autograd_records(x: Tensor) -> bool:
+    """Whether autograd records a call on `x`, and nothing else sees or alters it."""
+    if type(x) not in _PLAIN or not x.requires_grad or _is_tracing():
+        return False
+    return _grad_enabled() and not (in_autocast() or in_forward_ad((x,)) or x.is_meta)
+
+
 def _is_tracing() -> bool:
     """Whether anything but autograd looks on. All of these see operators only."""
     return bool(is_compiling() or in_dispatch_mode() or in_functorch() or in_jit_trace())
