@@ -297,7 +297,8 @@ def main() -> int:
     parser.add_argument("--part", type=int, choices=[1, 2], help="run only that; by default both")
     parser.add_argument("--rehearse", action="store_true", help="do what can be done with no GPU")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGTERM, signal.SIGINT:  # steps would inherit an ignored SIGINT
+        signal.signal(number, signal.default_int_handler)
 
     variables = {
         "PATH": os.pathsep.join([str(Path(PYTHON).parent), os.environ["PATH"]]),

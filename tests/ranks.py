@@ -3,7 +3,6 @@
 import faulthandler
 import multiprocessing
 import os
-import signal
 import socket
 import time
 import traceback
@@ -40,7 +39,6 @@ def free_port():
 
 def _serve(pipe):
     torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     faulthandler.enable()
     while task := pipe.recv_bytes():
         try:

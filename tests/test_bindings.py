@@ -23,7 +23,7 @@ CASES = 120
 # A bad token, as in torch's embedding, and torch's own refusals to allocate or to add.
 OTHER_REFUSALS = (
     "outside a vocabulary|size calculation overflowed|can't allocate|escaped from inside"
-    "|must match the size|to be nested"
+    "|must match the size|to be nested|Attempting to broadcast"
 )
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 

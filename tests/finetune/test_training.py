@@ -194,6 +194,7 @@ def test_a_large_model_is_exported_in_several_files(ranks, tmp_path):
     assert read_tokenizer(target).chat_template == read_tokenizer(source).chat_template
 
 
+@pytest.mark.slow
 def test_smollm2_trains_as_in_transformers(ranks, tmp_path):
     """benchmarks/finetune.py does this at length, on every layout."""
     folder = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -113,6 +113,7 @@ def shared_mappings():
     return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
+@pytest.mark.slow
 def test_counts_past_32_bits_pass_through_fixed_staging_memory():
     def body(rank, start):
         with start(timeout=120) as comm:

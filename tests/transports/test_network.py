@@ -101,6 +101,7 @@ def test_special_values_and_integer_edges(ranks, backend):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.slow
 def test_a_message_of_more_than_two_to_the_31_elements(ranks, backend):
     def body(comm):
         x = torch.empty(2**31 + 5, dtype=torch.uint8)

@@ -196,7 +196,7 @@ class _Sum(torch.autograd.Function):
         ctx.options = "sum", rule, place_of(comm)
         return comm.all_reduce(x)
 
-    backward = staticmethod(_all_reduce_backward)  # type: ignore[assignment]
+    backward = staticmethod(_all_reduce_backward)
 
 
 _sum_eagerly = bare_apply(_Sum)
