@@ -125,6 +125,7 @@ def test_a_replica_may_get_no_sequence(ranks, tiny, tmp_path):
 @pytest.fixture(scope="module")
 def peft_reference(ranks, tiny):
     """peft's layers, from our first values. q, k and v share one A, as gate and up do."""
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     start = ranks.run(1, lambda _: Lora(Llama.from_pretrained(tiny), 3, 0).state_dict())[0]

@@ -43,7 +43,7 @@ def test_a_first_launch_behind_a_stuck_collective_ends_at_the_deadline():
         if comm.rank == 0:
             comm.all_reduce_(x)
             with pytest.raises(tpcomm.CommTimeoutError, match="rank 1"):
-                torch.erfinv(x).cpu()  # CUDA loads this kernel now
+                torch.frac(x).cpu()  # CUDA loads this kernel now
                 comm.synchronize()
         side.barrier()
 

@@ -41,7 +41,7 @@ def test_graph_replay_matches_the_cpu(ranks, tiny, size, dtype, tolerance):
 def counting_captures():
     captures, capture = [], Graph.capture
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Graph, "capture", lambda *given: captures.append(capture(*given)))
+        patch.setattr(Graph, "capture", lambda *given: captures.append(0) or capture(*given))
         yield captures
 
 

@@ -8,7 +8,7 @@ import tpcomm
 from tests.models.tiny import tiny_model
 from tests.nn.compare import assert_same_grads
 from tests.tools.jobs import IDS, llama, lm_loss
-from tests.tools.test_trainers import with_lora
+from tests.tools.test_trainers import pytestmark, with_lora  # noqa: F401
 
 CASES = {
     "all linear": lambda: with_lora(llama()),

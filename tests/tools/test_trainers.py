@@ -1,5 +1,7 @@
 """Trainer, SFTTrainer and accelerate on shards, against the same programs in one process."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,6 +9,8 @@ from torch.testing import assert_close
 import tpcomm
 from tests.nccl.pools import gpu_ranks
 from tests.tools.jobs import IDS, llama, lm_loss, run_launched
+
+pytestmark = pytest.mark.skipif(not find_spec("peft"), reason="needs the train extra")
 
 # Rows differ in how many tokens count, so a loss that is averaged wrongly shows.
 ROWS = [
