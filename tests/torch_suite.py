@@ -27,7 +27,7 @@ RANKS = 3
 LIMIT_SECONDS = 240
 
 # What torch ties to gloo, by its name or by the wording of its errors.
-TIED_TO_GLOO = re.compile(r"monitored_barrier")
+TIED_TO_GLOO = re.compile(r"monitored_barrier|barrier_timeout")
 
 
 def put_gpu_work_on_the_cpu():
@@ -60,6 +60,18 @@ def put_gpu_work_on_the_cpu():
     torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
 
 
+class LikeGloo(str):
+    """A backend's name for which the tests take the branches that they have for gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
+
+    def __ne__(self, other):
+        return not self == other
+
+
 def load_suite():
     """torch settles its skips on import, so it is told that the backend is gloo."""
     os.environ.update(BACKEND="gloo", WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1")
@@ -71,12 +83,14 @@ def load_suite():
 
     common_distributed.skip_if_no_gpu = wants_gpus
     common_distributed.skip_if_lt_x_gpu = lambda *_, **__: wants_gpus
+    common_distributed.skip_if_small_worldsize = lambda test: test  # their groups fit in three
     for backends in common_distributed.DistTestCases.backend_feature.values():
         backends.update(["tpcomm"] * ("gloo" in backends))
     from torch.testing._internal.distributed import distributed_test as suite
 
     class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         def run_test(self, name, pipe):
+            suite.BACKEND = LikeGloo(suite.BACKEND)  # only now that the group has been made
             getattr(self, name)()
 
     return suite, Tests

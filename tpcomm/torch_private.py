@@ -65,6 +65,10 @@ in_profiler: Callable[[], bool] = _find("torch:_C._autograd._profiler_enabled", 
 profiler_span: Callable[[str, list[Tensor]], contextlib.AbstractContextManager] = _find(
     "torch:_C._profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
 )
+# Makes a `record_function` last until a future has its result, on whichever thread that is.
+end_span_with: Callable[[Any, torch.futures.Future], object] = _find(
+    "torch.autograd.profiler:record_function._call_end_callbacks_on_future", lambda *_: None
+)
 
 _has_dual_level = _find("torch.autograd.forward_ad:_current_level", None) is not None
 

@@ -30,9 +30,15 @@ def test_the_profiler_sees_each_call_with_its_shapes(on_backend):
         with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(torch.ones(2, 3))
             dist.broadcast(torch.ones(5), 0, async_op=True).wait()
-        return [(e.name, e.input_shapes) for e in profile.events() if e.name.startswith("tpcomm:")]
+        ours = [e for e in profile.events() if e.name.startswith("tpcomm:")]
+        return [(e.name, e.input_shapes, e.is_async) for e in ours]
 
-    expected = [("tpcomm:all_reduce", [[2, 3]]), ("tpcomm:broadcast", [[5]]), ("tpcomm:wait", [])]
+    expected = [
+        ("tpcomm:all_reduce", [[2, 3]], False),
+        ("tpcomm:broadcast", [], True),
+        ("tpcomm:enqueue", [[5]], False),
+        ("tpcomm:wait", [], False),
+    ]
     assert on_backend(2, body) == [expected] * 2
 
 

@@ -15,9 +15,9 @@ from torch.distributed import Work
 from tpcomm.process_group import collectives as do
 from tpcomm.process_group.collectives import Reduction
 from tpcomm.process_group.handle import Finished, Handle, ReceiveHandle
-from tpcomm.process_group.observers import is_observed, observed
+from tpcomm.process_group.observers import is_observed, observed, until_it_returns
 from tpcomm.process_group.runner import Runner
-from tpcomm.torch_private import never_compile
+from tpcomm.torch_private import in_profiler, never_compile
 
 NAME = "tpcomm"
 _SUM = dist.ReduceOp.SUM
@@ -49,6 +49,9 @@ class ProcessGroup(_Base):
             return start(first, *rest)
 
     def _run(self, name: str, function: Callable[..., None], *arguments: Any) -> Work:
+        """`arguments` are those of `Runner.run`: outputs, inputs, `is_async` and more."""
+        if arguments[2] and in_profiler():
+            function, name = until_it_returns(name, function), "enqueue"
         return self._call(name, self._runner.run, function, *arguments)
 
     def _check_configuration(self) -> None:

@@ -1,11 +1,18 @@
 """How a call shows itself to the profiler, and which other observers it must refuse."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
-from tpcomm.torch_private import dispatch_modes, in_dispatch_mode, in_profiler, profiler_span
+from tpcomm.torch_private import (
+    dispatch_modes,
+    end_span_with,
+    in_dispatch_mode,
+    in_profiler,
+    profiler_span,
+)
 
 # These learn of a call from the operators that torch's C++ backends go through. A backend in Python
 # goes through none, so a graph or a count would lack the call.
@@ -30,3 +37,18 @@ def observed(name: str, tensors: Sequence[Tensor]) -> contextlib.AbstractContext
                     "torch's functional collectives or tpcomm's own operations, which it does see"
                 )
     return profiler_span(f"tpcomm:{name}", list(tensors))
+
+
+def until_it_returns(name: str, function: Callable[..., None]) -> Callable[..., None]:
+    """`function`, with a span `name` from now until it has run in the background."""
+    ended: torch.futures.Future = torch.futures.Future()
+    with torch.profiler.record_function(f"tpcomm:{name}") as span:
+        end_span_with(span, ended)
+
+    def run(*arguments: object) -> None:
+        try:
+            function(*arguments)
+        finally:
+            ended.set_result(None)
+
+    return run
