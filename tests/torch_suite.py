@@ -57,7 +57,8 @@ def put_gpu_work_on_the_cpu():
     redirect(torch.nn.parallel.DistributedDataParallel, "__init__")
     torch.Tensor.cuda = lambda self, *_, **__: self.clone()
     torch.nn.Module.cuda = lambda self, *_, **__: self
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
+    torch.cuda.set_device = lambda *_, **__: None
+    torch.cuda.synchronize = lambda *_, **__: None
 
 
 class LikeGloo(str):
@@ -84,6 +85,7 @@ def load_suite():
     common_distributed.skip_if_no_gpu = wants_gpus
     common_distributed.skip_if_lt_x_gpu = lambda *_, **__: wants_gpus
     common_distributed.skip_if_small_worldsize = lambda test: test  # their groups fit in three
+    common_distributed.init_multigpu_helper = lambda size, _: {rank: [rank] for rank in range(size)}
     for backends in common_distributed.DistTestCases.backend_feature.values():
         backends.update(["tpcomm"] * ("gloo" in backends))
     from torch.testing._internal.distributed import distributed_test as suite
