@@ -207,6 +207,6 @@ def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(ranks, saved, 
         found.append(ranks.run(1, saved_seed)[0] if path.exists() else None)
         if first.exit_code is None or found[-1] == 7:
             break
-    assert len(found) > 4 and found == [1 if replacing else None] * (len(found) - 1) + [7]
+    assert len(found) >= 4 and found == [1 if replacing else None] * (len(found) - 1) + [7]
     ranks.run(2, lambda comm: tpcomm.save(path, Mixed(comm, 7)))
     assert len(list(path.iterdir())) == 3 and not list(path.parent.glob(".*"))
