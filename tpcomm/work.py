@@ -65,9 +65,12 @@ class Work(Generic[T]):
     """
 
     def __init__(
-        self, finished: "torch.cuda.Event | None" = None, failures: UnseenFailures | None = None
+        self,
+        future: Future[T] | None = None,
+        finished: "torch.cuda.Event | None" = None,
+        failures: UnseenFailures | None = None,
     ) -> None:
-        self.future: Future[T] = Future()
+        self.future: Future[T] = Future() if future is None else future
         self._finished = finished
         self._failures = failures
         self._pid = os.getpid()
@@ -153,7 +156,7 @@ class WorkQueue:
         if tensors and tensors[0].is_cuda:
             finished = torch.cuda.Event()
             call = self._on_stream(call, tensors, finished)
-        work: Work[T] = Work(finished, self._failures)
+        work: Work[T] = Work(Future(), finished, self._failures)
         if self.is_caller_inside():
             work.future.set_result(call())
         elif finished is not None and not self._blocks_host:
