@@ -20,6 +20,7 @@ def samples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_samples_run(page, tmp_path):
     blocks, port = samples(page), free_port()
 

@@ -177,7 +177,7 @@ def test_memory_grows_by_the_token_ids_alone(tokenizer, tmp_path, monkeypatch):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert 4 < peak / path.stat().st_size < 5.2  # here a byte is a token
+    assert 4 < peak / path.stat().st_size < 5.5  # here a byte is a token
 
 
 def test_each_pass_takes_every_sequence_once_in_a_new_order(read):

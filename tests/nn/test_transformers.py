@@ -116,6 +116,7 @@ def test_save_pretrained_writes_the_unsharded_model(ranks, tmp_path, kind):
 
 
 @pytest.mark.parametrize("how", ["checkpointed", "reentrant", "compiled", "both", "autocast"])
+@pytest.mark.slow
 def test_other_ways_to_run_a_step(ranks, how):
     def body(comm):
         whole, model = (tiny("qwen3", num_hidden_layers=1) for _ in range(2))

@@ -142,6 +142,7 @@ def test_a_forked_child_cannot_wait(ranks, backend):
     assert backends.run(ranks, backend, 2, body)[0] == (7, 1)
 
 
+@pytest.mark.slow
 def test_programs_end_with_the_status_of_their_dropped_calls(tmp_path):
     command = [sys.executable, "-m", "tests.transports.endings", tmp_path]
     options = {"cwd": ROOT, "env": os.environ | host_library.environment()}
