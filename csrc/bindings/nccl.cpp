@@ -11,10 +11,11 @@ namespace {
 using nccl::Comm;
 using nccl::Stream;
 
+thread_local char cpu_stream;  // on the CPU it is each thread's work that runs in order
+
 // Any call into NCCL or the driver can block, so all run without the GIL.
 template <class Body>
 auto on_current_stream(Comm& comm, const Body& body) {
-  thread_local char cpu_stream;  // on the CPU it is each thread's work that runs in order
   void* stream = comm.device() == kCpu ? &cpu_stream : current_stream(comm.device());
   const py::gil_scoped_release unlocked;
   return body(static_cast<Stream>(stream));
