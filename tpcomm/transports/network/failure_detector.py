@@ -72,6 +72,7 @@ class FailureDetector:
         self._asked: set[int] = set()  # peers that owe an answer
         self._told: set[int] = set()  # peers that were sent the last note
         self._lock = threading.RLock()  # for the notes
+        self._differing: dict[tuple[QueueKey, int, int], Status] = {}  # by call and peer
         self.alarm = False  # some peer has failed, so no later call can be trusted to end
         self._stopping = threading.Event()
         self._listener = threading.Thread(target=self._listen, name="tpcomm notes", daemon=True)
@@ -102,6 +103,8 @@ class FailureDetector:
         """Whether waiting any longer for the ranks in `awaited` is of no use."""
         for peer in awaited:
             status = self._status(peer, entry)
+            if status.differs:  # a peer that has gone on may soon replace this note
+                self._differing[entry.queue, entry.number, peer] = status
             if status.differs or (status.absent and peer in self._last_notes):
                 return True
             if self.is_dead(peer):
@@ -153,6 +156,8 @@ class FailureDetector:
         return blame(self._group, str(entry), statuses, cause)
 
     def _status(self, peer: int, entry: Entry) -> Status:
+        if known := self._differing.get((entry.queue, entry.number, peer)):
+            return known
         needed = entry.queue is None or entry.queue[1] == peer
         if peer in self._dead:
             return Status("dead")
