@@ -103,8 +103,11 @@ class Inbox:
     def read_in_callback(self, receive: Receive, seconds: float | None) -> None:
         """Before a wait for `receive`. A future's callback holds up the thread that reads a peer,
         so a wait in there does that thread's reading itself."""
-        peer, limit = getattr(self._thread, "peer", None), Deadline(seconds or math.inf)
-        while peer is not None and receive.src in (peer, None) and limit.left > 0:
+        peer = getattr(self._thread, "peer", None)
+        if peer is None or receive.src not in (peer, None):
+            return
+        limit = Deadline(seconds or math.inf)
+        while limit.left > 0:
             with self._lock:
                 if receive not in self._posted:
                     return
