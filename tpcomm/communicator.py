@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tpcomm import registry
-from tpcomm._C import is_dense_on
+from tpcomm._C import is_contiguous_on
 from tpcomm.dispatch import Dispatcher
 from tpcomm.sharding import Parts, checked_sizes
 from tpcomm.transports import operands
@@ -489,7 +489,7 @@ class Communicator:
 
     def transport_for(self, x: Tensor) -> Transport:
         """For fused ops: the transport of `x`, with earlier asynchronous collectives ordered."""
-        if self._dispatcher.shortcuts is not NO_SHORTCUTS and is_dense_on(x, None):
+        if self._dispatcher.shortcuts is not NO_SHORTCUTS and is_contiguous_on(x, None):
             return self._dispatcher.cpu
         self._dispatcher.drain()
         return self._dispatcher.route(x)

@@ -17,7 +17,7 @@ namespace py = pybind11;
 // A negated view is read as its raw memory: Python resolves those first.
 bool borrow_tensor(py::handle object, Tensor& tensor);
 
-// False unless `object` is a dense, real tensor on `device` that needs no conversion.
+// False unless `object` is a contiguous, real tensor on `device` that needs no conversion.
 bool borrow_plain(py::handle object, Tensor& tensor, int device = kCpu);
 
 // Whether `object`, which was once borrowed as `tensor`, still has that memory, layout and dtype.

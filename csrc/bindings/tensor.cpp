@@ -212,7 +212,7 @@ void bind_tensor(py::module_ module) {
     if (torch().exchange->borrow(object.ptr(), &view) == 0) return require_memory(object, view);
     PyErr_Clear();  // it has no storage of its own to outrun
   });
-  module.def("is_dense_on", [](py::handle object, std::optional<int> gpu) {
+  module.def("is_contiguous_on", [](py::handle object, std::optional<int> gpu) {
     Tensor tensor;
     return borrow_plain(object, tensor, gpu.value_or(kCpu)) &&
            is_false(PyObject_GetAttr(object.ptr(), torch().requires_grad));

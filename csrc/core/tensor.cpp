@@ -30,7 +30,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   return out << ']';
 }
 
-void require_dense(const Tensor& tensor, const char* argument, int device) {
+void require_contiguous(const Tensor& tensor, const char* argument, int device) {
   if (tensor.device != device) {
     refuse(argument, " must be on ", device == kCpu ? "the CPU" : concat("cuda:", device));
   }
@@ -39,7 +39,7 @@ void require_dense(const Tensor& tensor, const char* argument, int device) {
 
 void require_like(const Tensor& tensor, const char* argument, DType dtype, std::int64_t numel,
                   int device) {
-  require_dense(tensor, argument, device);
+  require_contiguous(tensor, argument, device);
   require(tensor.dtype == dtype && tensor.numel() == numel, argument, " must have ", numel, " ",
           name_of(dtype), " elements, but is ", tensor);
 }

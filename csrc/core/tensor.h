@@ -33,13 +33,13 @@ struct Tensor {
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 // Throws std::invalid_argument, naming the argument, unless it is contiguous and on `device`.
-void require_dense(const Tensor& tensor, const char* argument, int device = kCpu);
+void require_contiguous(const Tensor& tensor, const char* argument, int device = kCpu);
 
 // Likewise, and it must hold `numel` elements of `dtype`.
 void require_like(const Tensor& tensor, const char* argument, DType dtype, std::int64_t numel,
                   int device = kCpu);
 
-// Whether two dense tensors share memory, and a check that throws std::invalid_argument if so.
+// Whether two contiguous tensors share memory, and a check that throws std::invalid_argument if so.
 bool overlap(const Tensor& a, const Tensor& b);
 void require_apart(const Tensor& a, const Tensor& b);
 

@@ -1,5 +1,5 @@
 // The fused steps of decoding one token. tpcomm/kernels/definitions.py has each in plain torch.
-// All memory is dense, and of `dtype` unless its type says otherwise. Arithmetic is in fp32.
+// All memory is contiguous, and of `dtype` unless its type says otherwise. Arithmetic is in fp32.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ void norm_linear(const NormLinear& op, int threads);
 
 inline constexpr std::int64_t kMaxHeadDim = 512;
 
-// [batch, heads, positions, dim], in which each head is dense. Strides count elements.
+// [batch, heads, positions, dim], in which each head is contiguous. Strides count elements.
 struct StridedHeads {
   const void* data;
   std::int64_t sequence_stride, head_stride;

@@ -11,18 +11,18 @@ namespace {
 
 using std::int64_t;
 
-bool dense_as(const Tensor& tensor, DType dtype) {
+bool contiguous_as(const Tensor& tensor, DType dtype) {
   return tensor.device == kCpu && tensor.dtype == dtype && tensor.contiguous();
 }
 
-bool dense_as(const std::optional<Tensor>& tensor, DType dtype) {
-  return !tensor || dense_as(*tensor, dtype);
+bool contiguous_as(const std::optional<Tensor>& tensor, DType dtype) {
+  return !tensor || contiguous_as(*tensor, dtype);
 }
 
 template <class... Others>
-bool dense_floats(const Tensor& first, const Others&... others) {
-  return is_kernel_float(first.dtype) && dense_as(first, first.dtype) &&
-         (dense_as(others, first.dtype) && ...);
+bool contiguous_floats(const Tensor& first, const Others&... others) {
+  return is_kernel_float(first.dtype) && contiguous_as(first, first.dtype) &&
+         (contiguous_as(others, first.dtype) && ...);
 }
 
 const void* data_of(const std::optional<Tensor>& tensor) { return tensor ? tensor->data : nullptr; }
@@ -33,7 +33,7 @@ HeadNorm describe_head_norm(const Norm& norm, int64_t dim) {
   return {scale.data, eps};
 }
 
-// Of a tensor with one dense row of `length` for each sequence, or one for all: the rows' stride.
+// The stride between rows, if `x` has a contiguous row of `length` per sequence or one for all.
 std::optional<int64_t> sequence_stride(const Tensor& x, int ndim, int64_t batch, int64_t length) {
   if (x.device != kCpu || x.ndim != ndim || x.size(-1) != length) return {};
   if ((length > 1 && x.stride(-1) != 1) || (x.size(0) != 1 && x.size(0) != batch)) return {};
@@ -51,7 +51,7 @@ std::optional<NormLinear> describe_norm_linear(const Tensor& x, const std::optio
                                                float eps, const Weight& weight,
                                                const std::optional<Tensor>& bias, bool gated,
                                                const Tensor& out) {
-  if (!dense_floats(x, scale, bias, out) || !weight.serves(x.dtype)) return {};
+  if (!contiguous_floats(x, scale, bias, out) || !weight.serves(x.dtype)) return {};
   require(weight.values.ndim == 2, "the weight is ", weight.values, ", which is no matrix");
   const int64_t features[] = {weight.out_features(), weight.in_features()};
   Tensor matrix = weight.values;  // only its shape is read
@@ -67,9 +67,9 @@ std::optional<CachedAttention> describe_attention(const Tensor& qkv, const Tenso
                                                   const QueryHeads& heads,
                                                   const std::optional<HeadNorms>& norms,
                                                   const Tensor& out) {
-  if (!dense_floats(qkv, cache, out) || !dense_as(rotary, DType::kFloat32) ||
-      !dense_as(positions, DType::kInt64) ||
-      (norms && !dense_floats(qkv, norms->first.first, norms->second.first))) {
+  if (!contiguous_floats(qkv, cache, out) || !contiguous_as(rotary, DType::kFloat32) ||
+      !contiguous_as(positions, DType::kInt64) ||
+      (norms && !contiguous_floats(qkv, norms->first.first, norms->second.first))) {
     return {};
   }
   const auto shape = attention_shape(qkv, cache, rotary, positions, heads, out);
@@ -146,7 +146,9 @@ std::optional<Rotation> describe_rotation(const Tensor& x, const Tensor& cos, co
 std::optional<Embedding> describe_embedding(const Tensor& ids, const Weight& weight,
                                             int64_t first_id, int64_t vocabulary,
                                             const Tensor& out) {
-  if (!dense_as(ids, DType::kInt64) || !dense_floats(out) || !weight.serves(out.dtype)) return {};
+  if (!contiguous_as(ids, DType::kInt64) || !contiguous_floats(out) || !weight.serves(out.dtype)) {
+    return {};
+  }
   require(weight.values.ndim == 2 && out.ndim >= 1 && out.size(-1) == weight.in_features() &&
               out.numel() == ids.numel() * weight.in_features(),
           "out is ", out, ", which does not fit the ids ", ids, " and the weight ", weight.values);

@@ -292,7 +292,7 @@ void Comm::all_gather(const Tensor& src, const Tensor& dst, const Parts& parts, 
 }
 
 void Comm::broadcast(const Tensor& x, int root, Stream stream) {
-  require_dense(x, "x", device());
+  require_contiguous(x, "x", device());
   require_rank(root, "root");
   const std::size_t bytes = x.nbytes();
   submit(Call(Kind::kBroadcast).on(x).with_rank(root), stream,
@@ -333,7 +333,7 @@ void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_c
 }
 
 Call Comm::message(Kind kind, const Tensor& x, int peer, int tag) const {
-  require_dense(x, "x", device());
+  require_contiguous(x, "x", device());
   require_rank(peer, "peer");
   require(peer != rank_, "rank ", rank_, " cannot be both ends of a message");
   const int shown = queue_ == Journal::kCollectives ? peer : queue_.second;
@@ -422,8 +422,8 @@ void Comm::require_rank(int rank, const char* argument) const {
 }
 
 void Comm::require_pair(const Tensor& src, const Tensor& dst) const {
-  require_dense(src, "src", device());
-  require_dense(dst, "dst", device());
+  require_contiguous(src, "src", device());
+  require_contiguous(dst, "dst", device());
   require(src.dtype == dst.dtype, "src is ", src, ", but dst is ", dst);
 }
 

@@ -11,7 +11,7 @@ namespace tpcomm::test {
 using Shape = std::vector<std::int64_t>;
 using Reals = std::vector<double>;
 
-// A dense tensor in a heap block of exactly its size, so that AddressSanitizer sees any overrun.
+// A tensor in a heap block of exactly its size, so that AddressSanitizer sees any overrun.
 class Array {
  public:
   Array(DType dtype, Shape shape);

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from tpcomm._C import is_dense_on
+from tpcomm._C import is_contiguous_on
 from tpcomm.sharding import Parts
 from tpcomm.torch_private import mark_written
 from tpcomm.transports.base import Shortcuts, Transport
@@ -23,28 +23,28 @@ class GpuShortcuts(Shortcuts):
         self._rank, self._size, self._index = transport.rank, transport.size, device.index
 
     def all_reduce_(self, x: Tensor, op: str, /) -> Tensor | None:
-        if op != "sum" or not is_dense_on(x, self._index):
+        if op != "sum" or not is_contiguous_on(x, self._index):
             return None
         mark_written((x,))
         self._transport.all_reduce(x, x, op)
         return x
 
     def all_reduce(self, x: Tensor, op: str, /) -> Tensor | None:
-        if op != "sum" or not is_dense_on(x, self._index):
+        if op != "sum" or not is_contiguous_on(x, self._index):
             return None
         out = x.new_empty(x.shape)
         self._transport.all_reduce(x, out, op)
         return out
 
     def broadcast_(self, x: Tensor, root: int, /) -> Tensor | None:
-        if not (type(root) is int and 0 <= root < self._size and is_dense_on(x, self._index)):
+        if not (type(root) is int and 0 <= root < self._size and is_contiguous_on(x, self._index)):
             return None
         mark_written((x,))
         self._transport.broadcast(x, root)
         return x
 
     def all_gather(self, x: Tensor, out: Tensor | None, /) -> Tensor | None:
-        if not (is_dense_on(x, self._index) and x.ndim):
+        if not (is_contiguous_on(x, self._index) and x.ndim):
             return None
         parts = _parts_of_part(x.shape, 0, None, self._rank, self._size)
         if (out := self._output(out, x, parts.shape)) is not None:
@@ -53,7 +53,7 @@ class GpuShortcuts(Shortcuts):
         return out
 
     def reduce_scatter(self, x: Tensor, op: str, out: Tensor | None, /) -> Tensor | None:
-        if op != "sum" or not is_dense_on(x, self._index):
+        if op != "sum" or not is_contiguous_on(x, self._index):
             return None
         parts = _parts_of_whole(x.shape, 0, None, self._size)
         if (out := self._output(out, x, parts.part_shape(self._rank))) is not None:
@@ -63,7 +63,7 @@ class GpuShortcuts(Shortcuts):
     def _output(self, out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
         if out is None:
             return x.new_empty(shape)
-        fits = is_dense_on(out, self._index) and out.dtype is x.dtype and out.shape == shape
+        fits = is_contiguous_on(out, self._index) and out.dtype is x.dtype and out.shape == shape
         if not fits:
             return None
         mark_written((out,))

@@ -80,7 +80,7 @@ void all_reduce_steps(Team& team, const Tensor& src, const Tensor& dst, ReduceOp
 }
 
 void all_reduce(Team& team, const Tensor& src, const Tensor& dst, ReduceOp op) {
-  require_dense(src, "src");
+  require_contiguous(src, "src");
   require_like(dst, "dst", src.dtype, src.numel());
   if (src.data != dst.data) require_apart(src, dst);
   require_reducible(src.dtype, op);

@@ -16,7 +16,7 @@ namespace {
 class Blocks {
  public:
   Blocks(const Team& team, const Tensor& whole, const Counts& lengths, std::int64_t unit = 1) {
-    require_dense(whole, "the whole tensor");
+    require_contiguous(whole, "the whole tensor");
     require(lengths.size() == std::size_t(team.size()), "expected a size for each rank");
     std::int64_t left = whole.numel();
     start_[0] = 0;
@@ -108,7 +108,7 @@ void agree(Team& team, const Call& call) {
 }
 
 void broadcast(Team& team, const Tensor& x, int root) {
-  require_dense(x, "x");
+  require_contiguous(x, "x");
   require(root >= 0 && root < team.size(), "root ", root, " is not a rank");
   team.collective(Call(Kind::kBroadcast).on(x).with_rank(root), [&] {
     const Delivery result(x);

@@ -12,7 +12,7 @@ class Epilogue {
  public:
   Epilogue(const Tensor& out, const OptionalTensor& bias, const OptionalTensor& residual)
       : out_(out) {
-    require_dense(out, "out");
+    require_contiguous(out, "out");
     require(is_kernel_float(out.dtype) && out.ndim > 0, "there is no fused kernel for ", out);
     if (bias) require_like(*bias, "bias", out.dtype, out.size(-1));
     if (residual) require_like(*residual, "residual", out.dtype, out.numel());
@@ -66,7 +66,7 @@ void linear_all_reduce(Team& team, const Tensor& x, const Weight& weight,
                        const OptionalTensor& bias, const OptionalTensor& residual,
                        const Tensor& out, int threads) {
   const Epilogue epilogue(out, bias, residual);
-  require_dense(weight.values, "weight");
+  require_contiguous(weight.values, "weight");
   require(
       weight.values.ndim == 2 && weight.serves(out.dtype) && weight.out_features() == out.size(-1),
       "weight ", weight.values, " does not give ", out);

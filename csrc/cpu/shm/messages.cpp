@@ -13,7 +13,7 @@ Mailbox& mailbox(const Team& team, int src, int dst) {
 }
 
 Call signature(const Team& team, Kind kind, const Tensor& x, int peer, int tag) {
-  require_dense(x, "x");
+  require_contiguous(x, "x");
   require(peer >= 0 && peer < team.size() && peer != team.rank(), peer, " is not another rank");
   return Call(kind).on(x).with_rank(peer).with_tag(tag);
 }

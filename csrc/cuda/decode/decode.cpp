@@ -12,7 +12,7 @@ const void* data_or_null(const std::optional<Tensor>& tensor) {
   return tensor ? tensor->data : nullptr;
 }
 
-// Of a dense tensor with at least one dimension.
+// Of a contiguous tensor with at least one dimension.
 bool rows_start_on_packs(const Tensor& tensor) {
   return starts_on_pack(tensor.data) && tensor.size(-1) * size_of(tensor.dtype) % sizeof(Pack) == 0;
 }
@@ -56,7 +56,9 @@ bool DecodeKernels::norm_linear(const Tensor& x, const std::optional<Tensor>& sc
                                 const Weight& weight, const std::optional<Tensor>& bias, bool gated,
                                 const std::optional<Tensor>& residual, const Tensor& out,
                                 Queue queue) const {
-  if (!holds(weight, x.dtype) || !are_dense(x.dtype, x, scale, bias, residual, out)) return false;
+  if (!holds(weight, x.dtype) || !are_contiguous(x.dtype, x, scale, bias, residual, out)) {
+    return false;
+  }
   require(weight.values.ndim == 2, "the weight is ", weight.values, ", which is no matrix");
   const int64_t features[] = {weight.out_features(), weight.in_features()};
   Tensor matrix = weight.values;  // only its shape is read
@@ -102,8 +104,9 @@ bool DecodeKernels::cached_attention(const Tensor& qkv, const Tensor& cache, con
                                      Queue queue) const {
   const auto q_scale = norms ? std::optional(norms->q_scale) : std::nullopt;
   const auto k_scale = norms ? std::optional(norms->k_scale) : std::nullopt;
-  if (!is_kernel_float(qkv.dtype) || !are_dense(qkv.dtype, qkv, cache, q_scale, k_scale, out) ||
-      !are_dense(DType::kFloat32, rotary) || !are_dense(DType::kInt64, positions)) {
+  if (!is_kernel_float(qkv.dtype) ||
+      !are_contiguous(qkv.dtype, qkv, cache, q_scale, k_scale, out) ||
+      !are_contiguous(DType::kFloat32, rotary) || !are_contiguous(DType::kInt64, positions)) {
     return false;
   }
   const auto [batch, kv_heads, capacity, dim] =
@@ -156,7 +159,9 @@ bool DecodeKernels::cached_attention(const Tensor& qkv, const Tensor& cache, con
 }
 
 bool DecodeKernels::widen(const Weight& weight, const Tensor& out, Queue queue) const {
-  if (!weight.quantized() || !holds(weight, out.dtype) || !are_dense(out.dtype, out)) return false;
+  if (!weight.quantized() || !holds(weight, out.dtype) || !are_contiguous(out.dtype, out)) {
+    return false;
+  }
   const int64_t n = weight.out_features(), k = weight.in_features(), groups = k / kGroupLength;
   require(has_shape(out, {n, k}), "out is ", out, ", which does not fit ", weight.values);
   require_apart(out, weight.values);
@@ -170,7 +175,7 @@ bool DecodeKernels::widen(const Weight& weight, const Tensor& out, Queue queue) 
 }
 
 bool DecodeKernels::swiglu(const Tensor& gate_up, const Tensor& out, Queue queue) const {
-  if (!is_kernel_float(out.dtype) || !are_dense(out.dtype, gate_up, out)) return false;
+  if (!is_kernel_float(out.dtype) || !are_contiguous(out.dtype, gate_up, out)) return false;
   require(gate_up.ndim >= 1 && out.ndim >= 1 && gate_up.size(-1) == 2 * out.size(-1) &&
               gate_up.numel() == 2 * out.numel(),
           "a gate and up of ", gate_up, " do not have an even number of columns, or do not fit ",
@@ -188,16 +193,16 @@ bool DecodeKernels::swiglu(const Tensor& gate_up, const Tensor& out, Queue queue
 // Whether there are kernels for `weight` and activations of `dtype`.
 bool DecodeKernels::holds(const Weight& weight, DType dtype) const {
   return is_kernel_float(dtype) && is_stored_for(weight, dtype) &&
-         are_dense(weight.values.dtype, weight.values);
+         are_contiguous(weight.values.dtype, weight.values);
 }
 
 // Each is a Tensor, or an optional one.
 template <class... Tensors>
-bool DecodeKernels::are_dense(DType dtype, const Tensors&... tensors) const {
-  const auto is_dense = [&](const std::optional<Tensor>& tensor) {
+bool DecodeKernels::are_contiguous(DType dtype, const Tensors&... tensors) const {
+  const auto is_contiguous = [&](const std::optional<Tensor>& tensor) {
     return !tensor || (tensor->device == device_ && tensor->dtype == dtype && tensor->contiguous());
   };
-  return (is_dense(tensors) && ...);
+  return (is_contiguous(tensors) && ...);
 }
 
 template <class Operands>

@@ -56,7 +56,7 @@ class DecodeKernels {
 
  private:
   template <class... Tensors>
-  bool are_dense(DType dtype, const Tensors&... tensors) const;
+  bool are_contiguous(DType dtype, const Tensors&... tensors) const;
 
   template <class Operands>
   void launch(DecodeKernel<Operands> kernel, int blocks, int threads, const Operands& operands,

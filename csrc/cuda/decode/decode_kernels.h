@@ -1,5 +1,5 @@
-// The decode kernels, as the host sees them. They use one GPU and no peer. All tensors are dense,
-// and of the kernel's dtype unless their type says otherwise. Arithmetic is in fp32.
+// The decode kernels, as the host sees them. They use one GPU and no peer. All tensors are
+// contiguous, and of the kernel's dtype unless their type says otherwise. Arithmetic is in fp32.
 //
 // A kernel is right for any block of whole warps, and any grid with no more blocks than it has
 // pieces of work. No block waits for another.

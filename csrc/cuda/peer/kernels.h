@@ -1,6 +1,6 @@
-// The peer kernels, as the host sees them. All tensors are dense. A kernel is right for any grid,
-// and any block of whole warps, that the ranks share. All but `two_shot_kernel` can take one trip,
-// and then need as many mailboxes as they would packs of a slot.
+// The peer kernels, as the host sees them. All tensors are contiguous. A kernel is right for any
+// grid, and any block of whole warps, that the ranks share. All but `two_shot_kernel` can take one
+// trip, and then need as many mailboxes as they would packs of a slot.
 #pragma once
 
 #include "cuda/common/matmul.h"
@@ -9,7 +9,7 @@
 namespace tpcomm::cuda {
 
 template <class Operands>
-using Kernel = void (*)(Link, Operands);
+using Kernel = void (*)(DeviceComm, Operands);
 
 struct ReduceOperands {
   const void* src;

@@ -39,7 +39,7 @@ struct Status {
 };
 
 // Every kernel's first argument.
-struct Link {
+struct DeviceComm {
   Window* windows[kMaxRanks];
   Status* status;
   std::int64_t timeout_ns;

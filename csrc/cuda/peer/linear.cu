@@ -62,7 +62,7 @@ __device__ void write_output(Collective& collective, const LinearOperands& opera
 
 template <class Tile>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    linear_all_reduce(const __grid_constant__ Link link,
+    linear_all_reduce(const __grid_constant__ DeviceComm comm,
                       const __grid_constant__ LinearOperands operands) {
   using T = typename Tile::Element;
   const int first_of_block = blockIdx.x * Tile::kFeatures;
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
                           0};
 
   TileWalk<Tile> walk(reader);
-  Collective collective(link);
+  Collective collective(comm);
   walk.run(reader, gridDim.x * Tile::kFeatures, operands.n,
            [&](const Tile& tile, int first_feature) {
              // Announced no sooner, so that loading the call counter overlaps the first tile's

@@ -90,11 +90,11 @@ Peers::Peers(int device, int rank, int size, double timeout, const Geometry& geo
   check(cudaHostGetDevicePointer(&on_device, on_host, 0), "map pinned memory");
   status_ = new (on_host) Status{};
 
-  link_.status = static_cast<Status*>(on_device);
-  link_.rank = rank;
-  link_.size = size;
-  link_.mailbox_packs = geometry.one_trip_bytes / kPackBytes;
-  link_.slot_packs = geometry.slot_bytes / kPackBytes;
+  comm_.status = static_cast<Status*>(on_device);
+  comm_.rank = rank;
+  comm_.size = size;
+  comm_.mailbox_packs = geometry.one_trip_bytes / kPackBytes;
+  comm_.slot_packs = geometry.slot_bytes / kPackBytes;
 }
 
 Peers::~Peers() { abort(); }  // freeing a window waits for the device
@@ -130,7 +130,7 @@ void Peers::connect_in_process(const std::vector<Peers*>& ranks) {
 }
 
 bool Peers::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Queue queue) {
-  require_dense(src, "src", device_);
+  require_contiguous(src, "src", device_);
   require_like(dst, "dst", src.dtype, src.numel(), device_);
   if (src.data != dst.data) require_apart(src, dst);
   if (!is_kernel_float(src.dtype) || (op != ReduceOp::kSum && op != ReduceOp::kAvg)) return false;
@@ -138,7 +138,7 @@ bool Peers::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Queue 
   const std::int64_t whole = divide_up(src.nbytes(), kPackBytes);
   const bool one_shot = whole * kPackBytes <= geometry_.one_shot_bytes;
   const std::int64_t packs = one_shot ? whole : divide_up(whole, size_);
-  if (!one_shot && 2 * packs > link_.slot_packs) return false;
+  if (!one_shot && 2 * packs > comm_.slot_packs) return false;
   const Work work{Call(Kind::kAllReduce).on(src).with(op), divide_up(packs, geometry_.threads),
                   one_shot && fits_one_trip(packs)};
   launch(one_shot ? one_shot_kernel(src.dtype) : two_shot_kernel(src.dtype), work,
@@ -153,7 +153,7 @@ bool Peers::linear_all_reduce(const Tensor& x, const Weight& weight,
                               const std::optional<Tensor>& residual, const Tensor& out,
                               Queue queue) {
   const Tensor& values = weight.values;
-  require_dense(x, "x", device_);
+  require_contiguous(x, "x", device_);
   const std::int64_t rows = rows_of(x), k = x.size(-1);
   require(values.ndim == 2 && weight.in_features() == k, "a ", values, " weight does not fit x, a ",
           x);
@@ -165,9 +165,9 @@ bool Peers::linear_all_reduce(const Tensor& x, const Weight& weight,
       linear_kernel({x.dtype, weight.format, static_cast<int>(rows), aligned});
   const int tiles = divide_up(n, tile_features);
   const std::int64_t packs = rows * tiles * tile_features * sizeof(float) / kPackBytes;
-  if (packs > link_.slot_packs) return false;
+  if (packs > comm_.slot_packs) return false;
 
-  require_dense(values, "weight", device_);
+  require_contiguous(values, "weight", device_);
   require(is_stored_for(weight, x.dtype),
           "weight must have the dtype and shape of its format, but is ", values);
   require(aligned || !weight.quantized(), "x and a quantised weight must be aligned to ",
@@ -188,7 +188,7 @@ bool Peers::linear_all_reduce(const Tensor& x, const Weight& weight,
 bool Peers::all_reduce_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
                                 float eps, const Tensor& normed, const Tensor& new_residual,
                                 Queue queue) {
-  require_dense(x, "x", device_);
+  require_contiguous(x, "x", device_);
   const std::int64_t rows = rows_of(x), n = x.size(-1);
   require_like(weight, "weight", x.dtype, n, device_);
   require_like(residual, "residual", x.dtype, x.numel(), device_);
@@ -257,7 +257,7 @@ void Peers::free() {
 }
 
 bool Peers::fits_one_trip(std::int64_t packs) const {
-  return link_.mailbox_packs > 0 && packs <= link_.mailbox_packs;
+  return comm_.mailbox_packs > 0 && packs <= comm_.mailbox_packs;
 }
 
 template <class Operands>
@@ -268,23 +268,23 @@ void Peers::launch(Kernel<Operands> kernel, const Work& work, const Operands& op
   }
   const std::lock_guard lock(mutex_);
   if (closed_ || !windows_->connected()) throw CommError("the peer kernels are not connected");
-  Link link = link_;
-  link.timeout_ns = std::min(timeout_ * 1e9, 1e18);
-  link.one_trip = work.one_trip;
-  link.header = header_of(work.call, work.format);
-  static_assert(sizeof link.call == sizeof work.call && std::is_trivially_copyable_v<Call>);
-  std::memcpy(&link.call, &work.call, sizeof link.call);
-  for (int peer = 0; peer < size_; ++peer) link.windows[peer] = windows_->of(peer);
+  DeviceComm comm = comm_;
+  comm.timeout_ns = std::min(timeout_ * 1e9, 1e18);
+  comm.one_trip = work.one_trip;
+  comm.header = header_of(work.call, work.format);
+  static_assert(sizeof comm.call == sizeof work.call && std::is_trivially_copyable_v<Call>);
+  std::memcpy(&comm.call, &work.call, sizeof comm.call);
+  for (int peer = 0; peer < size_; ++peer) comm.windows[peer] = windows_->of(peer);
 
   const DeviceScope scope(device_);
   order_.before_launch_on(queue.stream);
   if (graphs_.note(queue.stream)) {
     const std::lock_guard captured_lock(captured_mutex_);
-    captured_.try_emplace(digest_in(link.header), work.call);
+    captured_.try_emplace(digest_in(comm.header), work.call);
   }
   queue.early &= launches_early_;
   const int blocks = fewest_workers(work.pieces, geometry_.blocks);
-  check(launch_kernel(kernel, blocks, geometry_.threads, queue, link, operands),
+  check(launch_kernel(kernel, blocks, geometry_.threads, queue, comm, operands),
         "launch a peer kernel");
 }
 

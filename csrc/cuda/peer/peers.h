@@ -89,7 +89,7 @@ class Peers {
   const Geometry geometry_;
   bool launches_early_;
   Status* status_;  // never freed: that would wait for the device, and any thread may be reading it
-  Link link_{};     // without what each launch adds
+  DeviceComm comm_{};  // without what each launch adds
 
   // By digest. The ranks capture the same calls, so these name what another rank has replayed.
   mutable std::mutex captured_mutex_;

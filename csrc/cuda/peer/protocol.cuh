@@ -56,7 +56,8 @@ namespace tpcomm::cuda {
 // round 0, and receives.
 class Collective {
  public:
-  __device__ explicit Collective(const Link& link) : link_(link), own_(link.windows[link.rank]) {
+  __device__ explicit Collective(const DeviceComm& comm)
+      : comm_(comm), own_(comm.windows[comm.rank]) {
     wait_for_previous_kernel();
     call_index_ = own_->calls_made[blockIdx.x];
     failed_epoch_ = load_relaxed(&own_->failed_epoch);
@@ -65,14 +66,14 @@ class Collective {
   __device__ void announce() const {
     const int peer = threadIdx.x;
     if (is_other_rank(peer) && may_send()) {
-      store_words_relaxed(header(link_.windows[peer], link_.rank), link_.header);
+      store_words_relaxed(header(comm_.windows[peer], comm_.rank), comm_.header);
     }
   }
 
   __device__ void send(int peer, int index, Pack pack) const {
     if (!may_send()) return;
-    Pack* place = inbox(link_.windows[peer], link_.rank) + index;
-    if (!link_.one_trip) {
+    Pack* place = inbox(comm_.windows[peer], comm_.rank) + index;
+    if (!comm_.one_trip) {
       *place = pack;
       return;
     }
@@ -85,12 +86,12 @@ class Collective {
 
   // This rank included. Each rank starts with another peer, which spreads the load over the links.
   __device__ void send_to_all(int index, const Pack& pack) const {
-    for (int step = 1; step <= link_.size; ++step) send(peer_after(step), index, pack);
+    for (int step = 1; step <= comm_.size; ++step) send(peer_after(step), index, pack);
   }
 
   __device__ int peer_after(int step) const {
-    const int peer = link_.rank + step;
-    return peer < link_.size ? peer : peer - link_.size;
+    const int peer = comm_.rank + step;
+    return peer < comm_.size ? peer : peer - comm_.size;
   }
 
   // Compares the headers in round 0. Unless the call takes one trip, waits for the round's data.
@@ -102,10 +103,10 @@ class Collective {
     Arrivals& arrivals = shared<Arrivals>();
     bool trouble = false;
     if (is_other_rank(peer)) {
-      if (!link_.one_trip) store_release(flag(link_.windows[peer], round, link_.rank), epoch());
+      if (!comm_.one_trip) store_release(flag(comm_.windows[peer], round, comm_.rank), epoch());
       bool arrived = round > 0 || await_header(peer, arrivals.headers[peer]);
       trouble = !arrived || (!is_own_header(arrivals.headers[peer]) && safeguard());
-      if (!trouble && !link_.one_trip) {
+      if (!trouble && !comm_.one_trip) {
         arrived = await([&] { return load_acquire(flag(own_, round, peer)) == epoch(); });
         trouble = !arrived;
       }
@@ -113,7 +114,7 @@ class Collective {
     }
     failed_ = __syncthreads_or(trouble);
     let_next_kernel_start();
-    if (failed_ && threadIdx.x == 0) report(arrivals.missing(link_));
+    if (failed_ && threadIdx.x == 0) report(arrivals.missing(comm_));
   }
 
   // From a slot. NaN after a failure.
@@ -125,18 +126,18 @@ class Collective {
   template <class T>
   __device__ Values<T> sum(int index) {
     Pack packs[kMaxRanks] = {};
-    if (link_.one_trip && healthy()) {
+    if (comm_.one_trip && healthy()) {
       await_data(index, packs);
     } else {
 #pragma unroll
       for (int peer = 0; peer < kMaxRanks; ++peer) {
-        if (peer == 0 || peer < link_.size) packs[peer] = receive(peer, index);
+        if (peer == 0 || peer < comm_.size) packs[peer] = receive(peer, index);
       }
     }
     Values<T> total = unpack<T>(packs[0]);
 #pragma unroll
     for (int peer = 1; peer < kMaxRanks; ++peer) {
-      if (peer >= link_.size) break;
+      if (peer >= comm_.size) break;
       const Values<T> term = unpack<T>(packs[peer]);
 #pragma unroll
       for (int i = 0; i < kPerPack<T>; ++i) total.at[i] += term.at[i];
@@ -150,11 +151,11 @@ class Collective {
     Pack headers[kMaxRanks];
     bool arrived[kMaxRanks];
 
-    __device__ std::uint32_t missing(const Link& link) const {
+    __device__ std::uint32_t missing(const DeviceComm& comm) const {
       std::uint32_t ranks = 0;
 #pragma unroll 1
-      for (int peer = 0; peer < link.size; ++peer) {
-        if (peer != link.rank && !arrived[peer]) ranks |= 1 << peer;
+      for (int peer = 0; peer < comm.size; ++peer) {
+        if (peer != comm.rank && !arrived[peer]) ranks |= 1 << peer;
       }
       return ranks;
     }
@@ -169,11 +170,11 @@ class Collective {
   }
 
   __device__ bool is_own_header(const Pack& other) const {
-    const auto &own = link_.header.word, &word = other.word;
+    const auto &own = comm_.header.word, &word = other.word;
     return word[0] == own[0] && word[1] == own[1] && word[2] == own[2] && word[3] == own[3];
   }
 
-  __device__ bool is_other_rank(int peer) const { return peer < link_.size && peer != link_.rank; }
+  __device__ bool is_other_rank(int peer) const { return peer < comm_.size && peer != comm_.rank; }
   __device__ std::uint64_t epoch() const { return 2 * call_index_ + 1; }
   __device__ int parity() const { return safeguard() ? call_index_ % 2 : 0; }
 
@@ -194,10 +195,10 @@ class Collective {
 
   // The mailboxes or the slot that `sender` has for this call's data.
   __device__ Pack* inbox(Window* window, int sender) const {
-    const int place = parity() * link_.size + sender;
+    const int place = parity() * comm_.size + sender;
     return reinterpret_cast<Pack*>(window + 1) +
-           (link_.one_trip ? place * link_.mailbox_packs
-                           : 2 * link_.size * link_.mailbox_packs + place * link_.slot_packs);
+           (comm_.one_trip ? place * comm_.mailbox_packs
+                           : 2 * comm_.size * comm_.mailbox_packs + place * comm_.slot_packs);
   }
 
   // Only after a barrier: every thread must have read the old count.
@@ -224,7 +225,7 @@ class Collective {
     failed_ = !await([&] {
 #pragma unroll
       for (int peer = 0; peer < kMaxRanks; ++peer) {
-        if (peer < link_.size) packs[peer] = load_words_relaxed(first + peer * link_.mailbox_packs);
+        if (peer < comm_.size) packs[peer] = load_words_relaxed(first + peer * comm_.mailbox_packs);
       }
       missing = 0;
 #pragma unroll
@@ -237,8 +238,8 @@ class Collective {
       return;
     }
 #pragma unroll 1
-    for (int peer = 0; peer < link_.size; ++peer) {
-      if (safeguard()) store_words_relaxed(first + peer * link_.mailbox_packs, empty());
+    for (int peer = 0; peer < comm_.size; ++peer) {
+      if (safeguard()) store_words_relaxed(first + peer * comm_.mailbox_packs, empty());
     }
   }
 
@@ -253,30 +254,30 @@ class Collective {
       const std::uint64_t now = now_ns();
       if (start == 0) start = now;
       // Signed, because the GPU's clock can be set back.
-      if (static_cast<std::int64_t>(now - start) >= link_.timeout_ns && safeguard()) return false;
+      if (static_cast<std::int64_t>(now - start) >= comm_.timeout_ns && safeguard()) return false;
       if (load_relaxed(&own_->failed_epoch) != 0 && safeguard()) return false;
-      if (load_relaxed(&link_.status->abort) != 0 && safeguard()) return false;
+      if (load_relaxed(&comm_.status->abort) != 0 && safeguard()) return false;
     }
   }
 
   // After the last barrier of a `meet`.
   __device__ void report(std::uint32_t missing) const {
     if (exchange_relaxed(&own_->failed_epoch, epoch()) != 0) return;
-    Status& status = *link_.status;
+    Status& status = *comm_.status;
     status.missing = missing;
     status.aborted = load_relaxed(&status.abort) != 0;
 #pragma unroll 1
-    for (int peer = 0; peer < link_.size; ++peer) {
-      status.headers[peer] = peer == link_.rank ? link_.header : shared<Arrivals>().headers[peer];
+    for (int peer = 0; peer < comm_.size; ++peer) {
+      status.headers[peer] = peer == comm_.rank ? comm_.header : shared<Arrivals>().headers[peer];
     }
 #pragma unroll 1
     for (unsigned i = 0; i < sizeof(CallBytes) / sizeof(std::uint64_t); ++i) {
-      status.call.word[i] = link_.call.word[i];
+      status.call.word[i] = comm_.call.word[i];
     }
     store_release(&status.reported, 1);
   }
 
-  const Link& link_;
+  const DeviceComm& comm_;
   Window* const own_;
   std::uint64_t call_index_, failed_epoch_;
   bool failed_ = false;

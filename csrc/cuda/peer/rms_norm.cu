@@ -23,9 +23,9 @@ __device__ float sum_over_block(float value) {
 
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    all_reduce_rms_norm(const __grid_constant__ Link link, const NormOperands operands) {
+    all_reduce_rms_norm(const __grid_constant__ DeviceComm comm, const NormOperands operands) {
   const int rows = operands.rows, n = operands.n, packs = operands.row_packs;
-  Collective collective(link);
+  Collective collective(comm);
   collective.announce();
 
   for (int row = blockIdx.x; row < rows; row += gridDim.x) {

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from tpcomm._C import is_dense_on, lean
+from tpcomm._C import is_contiguous_on, lean
 from tpcomm.kernels import Weight
 from tpcomm.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tpcomm.ops.library import runs_directly
@@ -93,7 +93,7 @@ def _linear_all_reduce(
     layer: Any, table: dict, known: Tensor, weight: Weight, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     if _unobserved() and table.get("weight") is known and not (args or kwargs):
-        if is_dense_on(x, None) and x.dtype is known.dtype:
+        if is_contiguous_on(x, None) and x.dtype is known.dtype:
             fused = layer.comm.transport_for(x).fused
             if (out := fused.linear_all_reduce(x, weight, table["bias"], None)) is not None:
                 return out

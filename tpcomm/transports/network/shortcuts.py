@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tpcomm._C import is_dense_on
+from tpcomm._C import is_contiguous_on
 from tpcomm.torch_private import mark_written
 from tpcomm.transports.base import Shortcuts
 from tpcomm.transports.calls import Call
@@ -65,7 +65,7 @@ class SumShortcuts(Shortcuts):
         return out
 
     def _plan(self, x: Tensor, op: str) -> OneRound | None:
-        if op != "sum" or not is_dense_on(x, None):
+        if op != "sum" or not is_contiguous_on(x, None):
             return None
         plan = self._plans.get(key := (x.shape, x.dtype))
         if plan is None and x.dtype in _FLOATS and 0 < x.nbytes <= self._most_bytes:
