@@ -20,6 +20,7 @@ from tests.launch.checks import assert_raised, start_and_total, total, values
 from tests.launch.command import wait_until
 from tests.ranks import Worker, free_port, run_fresh
 from tpcomm import CommError, CommTimeoutError, MismatchError, PeerLostError
+from tpcomm.bootstrap.channel import Channel
 from tpcomm.startup import join
 
 HOST = socket.gethostname()
@@ -95,6 +96,21 @@ def test_a_subgroup_outlives_rank_0():
         return total(rest.split(0))
 
     assert values(run_fresh(3, body)[1:]) == [3, 3]
+
+
+def test_a_subgroup_that_fails_to_form_stops_its_store():
+    def body(rank, start):
+        comm = start()
+        before = resources()[0]
+        if rank == 2:
+            Channel.connect = lambda *_: os._exit(0)
+        if rank == 0:
+            return comm.split(None)
+        with pytest.raises(PeerLostError, match=r"rank 1 .* died"):
+            comm.split(1)
+        wait_until(lambda: resources()[0] <= before)
+
+    values(run_fresh(3, body)[1:])
 
 
 def test_a_file_left_by_a_killed_run_with_rank_1_first(tmp_path):
@@ -333,6 +349,17 @@ def test_join_uses_a_given_store_and_sets_no_default(tmp_path):
             return total(comm)
 
     assert values(run_fresh(2, body)) == [3, 3]
+
+
+def test_processes_change_ranks_on_a_store_that_shows_their_last_session(tmp_path):
+    def body(process, _):
+        store = dist.FileStore(str(tmp_path / "store"))
+        join(store, process, 2, device="cpu").close()
+        time.sleep(0.3 * process)  # the new rank 1 comes first, and finds the old session
+        with join(store, 1 - process, 2, device="cpu", timeout=10) as comm:
+            return comm.rank, total(comm)
+
+    assert values(run_fresh(2, body)) == [(1, 3), (0, 3)]
 
 
 def test_the_check_variable_turns_on_checks():

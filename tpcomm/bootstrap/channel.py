@@ -33,7 +33,7 @@ _lock = threading.Lock()
 
 
 class Channel:
-    """Counts its users, and closes with the last."""
+    """A connection to a store. It counts its users, and closes with the last."""
 
     def __init__(self, store: Store, host: str | None = None, *, ours: bool = False) -> None:
         self._store: Store | None = store
@@ -41,7 +41,7 @@ class Channel:
         self.ours = ours  # a rank serves it, so it ends when that rank closes
         self.port = 0
         self._server: _Server | None = None
-        self._sentinel: socket.socket | None = None
+        self._sentinel: socket.socket | None = None  # readable only once the server has gone
         self._users = 1
 
     @classmethod

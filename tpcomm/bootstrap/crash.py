@@ -24,7 +24,8 @@ def install_hook() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         abort_mpi_at_exit(1)
-        if isinstance(error, PeerLostError):  # a `with` block closes before its traceback is shown
+        # The lost rank closed as it left a `with` block, and has yet to show its own traceback.
+        if isinstance(error, PeerLostError):
             time.sleep(_CAUSE_FIRST_SECONDS)
         previous(kind, error, trace)
 

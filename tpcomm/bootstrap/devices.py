@@ -13,7 +13,7 @@ from tpcomm.switches import switched_on
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
-_threads_left_by_us = torch.get_num_threads()
+_threads_left_by_us = torch.get_num_threads()  # any other count is the user's choice
 _cores_before_pinning: list[topology.Core] = []
 
 
@@ -85,7 +85,7 @@ def fit_threads(group: Group, *, may_raise: bool, pinned: bool = False) -> None:
     A rank that asked to be pinned wants its cores used, though torchrun has given it one thread.
     """
     global _threads_left_by_us
-    if _user_chose_threads() and not (pinned and launchers.set_one_thread()):
+    if _user_chose_threads() and not (pinned and launchers.torchrun_chose_one_thread()):
         return
     current, cores = torch.get_num_threads(), topology.cores_of()
     cpus = sum(len(core.cpus) for core in cores)

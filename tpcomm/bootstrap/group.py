@@ -203,7 +203,7 @@ class Group:
         apart = parent.ours and len(ranks) > 1 and self.store_rank not in ranks
         channel = Channel.serve(self.address) if apart and self.rank == ranks[0] else None
         try:
-            places = self.exchange("split", channel and [self.address, channel.port])
+            servers = self.exchange("split", channel and [self.address, channel.port])
             if self.rank not in ranks:
                 return None
             if len(ranks) == 1:
@@ -211,29 +211,28 @@ class Group:
             elif not apart:
                 channel = parent.share()
             elif channel is None:
-                channel = self._connect(ranks[0], *places[ranks[0]])
+                channel = self._connect(ranks[0], *servers[ranks[0]])
+            store_rank = ranks.index(self.store_rank) if self.store_rank in ranks else 0
+            rank, members = ranks.index(self.rank), [self.members[each] for each in ranks]
+            group = Group(channel, prefix, rank, members, self.timeout, self.address, store_rank)
+            if apart:  # its server must not stop before the others have connected
+                group.exchange("split", None)
+            return group
         except BaseException:
             if channel is not None:
                 channel.release()
             raise
-        store_rank = ranks.index(self.store_rank) if self.store_rank in ranks else 0
-        members = [self.members[rank] for rank in ranks]
-        rank = ranks.index(self.rank)
-        group = Group(channel, prefix, rank, members, self.timeout, self.address, store_rank)
-        if apart:  # its server must not stop before the others have connected
-            group.exchange("split", None)
-        return group
 
     def _connect(self, rank: int, address: str, port: int) -> Channel:
-        place = f"{self.describe([rank])} at {address}, port {port}"
+        server = f"{self.describe([rank])} at {address}, port {port}"
         try:
             return bounded(
                 lambda: Channel.connect(address, port),
                 Deadline(self.timeout),
-                f"split: {place} does not answer",
+                f"split: {server} does not answer",
             )
         except OSError as error:
-            raise PeerLostError(f"split: cannot reach {place}: {error}") from None
+            raise PeerLostError(f"split: cannot reach {server}: {error}") from None
 
     def _open_channel(self) -> Channel:
         if self._channel is None:

@@ -41,14 +41,14 @@ class Claim:
 
 
 def handshake(rendezvous: Rendezvous, claim: Claim, timeout: float) -> Group:
-    participant = (_FirstRank if claim.rank == 0 else _OtherRank)(
-        rendezvous, claim, Deadline(timeout)
+    role = _FirstRank if claim.rank == 0 else _OtherRank
+    participant = role(rendezvous, claim, Deadline(timeout))
+    stuck = (
+        f"start-up: {rendezvous} does not answer: rank 0 is stalled or cut off, or another "
+        "program has that port"
     )
-    stuck = f"start-up: {rendezvous} does not answer: rank 0 is stalled or cut off, or another "
     try:
-        token, hellos = bounded(
-            participant.run, participant.deadline, stuck + "program has that port"
-        )
+        token, hellos = bounded(participant.run, participant.deadline, stuck)
     except BaseException:
         participant.disconnect()
         raise
@@ -94,6 +94,14 @@ class _Participant:
 
     def key(self, *parts: str) -> str:
         return "/".join((self.rendezvous.prefix, *parts))
+
+    def not_arrived(self, hellos: list[Hello]) -> CommTimeoutError:
+        """Names the ranks that have sent no hello, or else rank 0, which has given no verdict."""
+        missing = sorted(set(range(1, self.claim.size)) - {hello["rank"] for hello in hellos})
+        return CommTimeoutError(
+            f"start-up: {name_ranks([f'rank {rank}' for rank in missing or [0]])} of "
+            f"{self.claim.size} did not arrive at {self.rendezvous} in {self.deadline.seconds:g} s"
+        )
 
     def session_key(self, channel: Channel) -> str:
         """A store that we do not serve may have other jobs on it, or their remains."""
@@ -144,11 +152,7 @@ class _FirstRank(_Participant):
                 return sorted(hellos, key=lambda hello: hello["rank"])
             if self.rendezvous.must_reopen():
                 return None
-        missing = sorted(set(range(self.claim.size)) - {hello["rank"] for hello in hellos})
-        raise CommTimeoutError(
-            f"start-up: {name_ranks([f'rank {rank}' for rank in missing])} of {self.claim.size} "
-            f"did not arrive at {self.rendezvous} in {self.deadline.seconds:g} s"
-        )
+        raise self.not_arrived(hellos)
 
 
 class _OtherRank(_Participant):
@@ -190,7 +194,8 @@ class _OtherRank(_Participant):
             ):
                 return greeted, hellos
         if greeted and greeted not in _finished:
-            self._name_absent(channel, greeted)
+            hellos = read_records(channel.store, self.key(greeted, "hellos"))
+            raise self.not_arrived(hellos)
         return None
 
     def _read_verdict(self, channel: Channel, token: str) -> list[Hello] | None:
@@ -204,27 +209,23 @@ class _OtherRank(_Participant):
             hellos = verdict["hellos"]
             if any(hello["nonce"] == self.hello["nonce"] for hello in hellos):
                 return hellos
-            # This may be the job before ours, unless our rank's holder is seen to be running.
             self.obstacle = "a job that has all its ranks is running there"
-            for other in hellos[self.claim.rank : self.claim.rank + 1]:
-                if other["machine"] == self.hello["machine"] and processes.is_running(other["pid"]):
-                    raise _claimed_twice(other, self.hello)
+            self._check_rank_is_free(hellos)
         return None
 
-    def _name_absent(self, channel: Channel, token: str) -> None:
-        present = {
-            hello["rank"] for hello in read_records(channel.store, self.key(token, "hellos"))
-        }
-        missing = [rank for rank in range(1, self.claim.size) if rank not in present] or [0]
-        raise CommTimeoutError(
-            f"start-up: {name_ranks([f'rank {rank}' for rank in missing])} of {self.claim.size} "
-            f"did not arrive at {self.rendezvous} in {self.deadline.seconds:g} s"
-        )
+    def _check_rank_is_free(self, hellos: list[Hello]) -> None:
+        """A session that has left this process out may be an earlier one. It is taken to be the
+        present one only if this rank's holder is seen to run, and this process had no rank in it.
+        """
+        near = {h["rank"]: h["pid"] for h in hellos if h["machine"] == self.hello["machine"]}
+        holder = near.get(self.claim.rank)
+        if holder and processes.is_running(holder) and os.getpid() not in near.values():
+            raise _claimed_twice(hellos[self.claim.rank], self.hello)
 
 
 def _claimed_twice(first: Hello, second: Hello) -> MismatchError:
-    processes = " and ".join(f"process {h['pid']} on {h['host']}" for h in (first, second))
-    return MismatchError(f"start-up: rank {first['rank']} is claimed by both {processes}")
+    both = " and ".join(f"process {h['pid']} on {h['host']}" for h in (first, second))
+    return MismatchError(f"start-up: rank {first['rank']} is claimed by both {both}")
 
 
 def _check_agreement(hellos: list[Hello]) -> None:

@@ -15,7 +15,7 @@ from tpcomm.bootstrap import processes
 
 _SPARE_DESCRIPTORS = 16
 
-Share = dict[str, Any]  # a rank's claim on the cores, as `cpu_claim` gives it
+CpuClaim = dict[str, Any]  # the CPUs that a rank may use, and the quotas that limit it
 
 
 def _identity(*namespaces: str) -> str:
@@ -84,7 +84,7 @@ def _cpu_cgroups(mount: Path, membership: Path) -> Iterator[Path]:
                 yield from (mount / name / folder for folder in (own, *own.parents))
 
 
-def cpu_claim() -> Share:
+def cpu_claim() -> CpuClaim:
     """The CPUs go as a hexadecimal mask, since all ranks' claims must fit in one store value."""
     return {"cpus": cpu_mask(os.sched_getaffinity(0)), "quotas": cpu_quotas()}
 
@@ -97,7 +97,7 @@ def _cpus_in(mask: str) -> list[int]:
     return [cpu for cpu, bit in enumerate(reversed(f"{int(mask, 16):b}")) if bit == "1"]
 
 
-def cpu_shares(claims: Sequence[Share]) -> list[float]:
+def cpu_shares(claims: Sequence[CpuClaim]) -> list[float]:
     """How many CPUs each of one kernel's ranks gets, if all divide what they have in common."""
     claims = [{**claim, "cpus": _cpus_in(claim["cpus"])} for claim in claims]
     users = Counter(part for claim in claims for part in (*claim["cpus"], *claim["quotas"]))

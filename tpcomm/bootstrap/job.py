@@ -57,11 +57,10 @@ def find_job(
             "tpcomm.init, or as the variables RANK and WORLD_SIZE"
         )
     place = checked_place(found[0] if rank is None else rank, found[1] if size is None else size)
+    # Ranks numbered by hand may come from several launchers, each with an id and order of its own.
+    numbered_by = launcher if launcher and place == (launcher.rank, launcher.size) else None
     if job_id is None:
-        job_id = os.environ.get("TPCOMM_JOB_ID")
-    if job_id is None:
-        # Ranks numbered by hand may come from several launchers, each with an id of its own.
-        job_id = launcher.job_id if launcher and place == (launcher.rank, launcher.size) else ""
+        job_id = os.environ.get("TPCOMM_JOB_ID", numbered_by.job_id if numbered_by else "")
 
     if url is not None:
         if url == "mpi://":
@@ -73,10 +72,8 @@ def find_job(
         rendezvous = GivenStore(default_store())
     else:
         rendezvous = _launchers_rendezvous(launcher, place, timeout)
-    under_mpirun = launcher is not None and launcher.is_mpi and launchers.has_mpi4py()
-    in_mpi_order = url == "mpi://" or (
-        under_mpirun and launcher is not None and place == (launcher.rank, launcher.size)
-    )
+    under_mpirun = numbered_by is not None and numbered_by.is_mpi
+    in_mpi_order = url == "mpi://" or (under_mpirun and launchers.has_mpi4py())
     return Job(rendezvous, *place, str(job_id), in_mpi_order)
 
 

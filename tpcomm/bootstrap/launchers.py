@@ -70,7 +70,7 @@ def check_alone(env: Variables = os.environ) -> None:
         return
 
 
-def set_one_thread(env: Variables = os.environ) -> bool:
+def torchrun_chose_one_thread(env: Variables = os.environ) -> bool:
     """Whether OMP_NUM_THREADS has the value that torchrun gives it when the user sets none."""
     return "TORCHELASTIC_RUN_ID" in env and env.get("OMP_NUM_THREADS") == "1"
 
@@ -134,10 +134,10 @@ def _open_mpi(env: Variables) -> Launcher | None:
     job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
     one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size)
     if one_host and job and "PMIX_SERVER_TMPDIR" in env:  # spares starting MPI, which is slow
-        place: str | None = Path(env["PMIX_SERVER_TMPDIR"], _file_name(job)).absolute().as_uri()
+        url: str | None = Path(env["PMIX_SERVER_TMPDIR"], _file_name(job)).absolute().as_uri()
     else:
-        place = _mpi_place(env, one_host, "OMPI_COMM_WORLD_RANK")
-    return Launcher("mpirun (Open MPI)", rank, size, job, place, one_host, advice=_NEEDS_MPI4PY)
+        url = _mpi_rendezvous(env, one_host, "OMPI_COMM_WORLD_RANK")
+    return Launcher("mpirun (Open MPI)", rank, size, job, url, one_host, advice=_NEEDS_MPI4PY)
 
 
 def _mpich(env: Variables) -> Launcher | None:
@@ -146,11 +146,11 @@ def _mpich(env: Variables) -> Launcher | None:
         return None
     rank, size = _number(env, "PMI_RANK"), _number(env, "PMI_SIZE")
     one_host = env.get("MPI_LOCALNRANKS") == str(size)
-    place = _mpi_place(env, one_host, "PMI_RANK")
-    return Launcher("mpirun (MPICH)", rank, size, "", place, one_host, advice=_NEEDS_MPI4PY)
+    url = _mpi_rendezvous(env, one_host, "PMI_RANK")
+    return Launcher("mpirun (MPICH)", rank, size, "", url, one_host, advice=_NEEDS_MPI4PY)
 
 
-def _mpi_place(env: Variables, one_host: bool, rank_variable: str) -> str | None:
+def _mpi_rendezvous(env: Variables, one_host: bool, rank_variable: str) -> str | None:
     """On one host the ranks meet without MPI, which is slow to start and may not load."""
     if not one_host:
         return "mpi://" if has_mpi4py() else master_address(env)

@@ -34,6 +34,7 @@ def is_running() -> bool:
 
 
 def _wait_for_all_ranks_to_start_mpi() -> None:
+    """After a timeout, its name in faulthandler's traceback is all that explains the exit."""
     try:
         importlib.import_module("mpi4py.MPI")
     except ModuleNotFoundError:
@@ -55,7 +56,7 @@ def gather_at_root(value: Any, timeout: float) -> list[Any] | None:
     comm = world(timeout)
     texts = bytearray(_MESSAGE_BYTES * comm.size) if comm.rank == 0 else None
     text = _padded(value)
-    _finish(comm.Igather(text, texts), timeout, text, texts)
+    _wait(comm.Igather(text, texts), timeout, text, texts)
     if texts is None:
         return None
     return [json.loads(texts[at : at + len(text)]) for at in range(0, len(texts), len(text))]
@@ -64,7 +65,7 @@ def gather_at_root(value: Any, timeout: float) -> list[Any] | None:
 def broadcast(value: Any, timeout: float) -> Any:
     """Rank 0's JSON `value`."""
     text = _padded(value)
-    _finish(world(timeout).Ibcast(text), timeout, text)
+    _wait(world(timeout).Ibcast(text), timeout, text)
     return json.loads(text)
 
 
@@ -75,7 +76,7 @@ def _padded(value: Any) -> bytearray:
 _in_flight: dict[int, tuple] = {}  # MPI cannot cancel a collective, so its buffers must live on
 
 
-def _finish(request: Any, timeout: float, *buffers: bytearray | None) -> None:
+def _wait(request: Any, timeout: float, *buffers: bytearray | None) -> None:
     _in_flight[id(request)] = (request, buffers)
     # Each test moves the operation on by one step only.
     if not any(request.Test() for _ in Deadline(timeout).polls() for _ in range(16)):
