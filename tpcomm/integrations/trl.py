@@ -15,7 +15,7 @@ from tpcomm.integrations.extending import Mixin, extend, require_names
 from tpcomm.integrations.replicas import Replicas
 from tpcomm.nn.layout import layouts, model_comm
 from tpcomm.sharder.convert import parallelize
-from tpcomm.sharder.libraries import GIVEN_GENERATION_BATCH
+from tpcomm.sharder.library_hooks import GIVEN_GENERATION_BATCH
 from tpcomm.sharder.trl import KERNEL, KERNEL_MODULE
 
 # Those whose steps have been compared with one process's.

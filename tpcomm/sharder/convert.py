@@ -17,7 +17,8 @@ from tpcomm.nn.replication import share_state
 from tpcomm.resolve import CommLike
 from tpcomm.sharder import diffusers
 from tpcomm.sharder.first_call import BlockCheck, block_checks
-from tpcomm.sharder.libraries import holds, is_instance, watch_libraries
+from tpcomm.sharder.libraries import holds, is_instance
+from tpcomm.sharder.library_hooks import watch_libraries
 from tpcomm.sharder.plan import Sharding
 from tpcomm.sharder.styles import Plan
 from tpcomm.sharder.verify import verify_plan

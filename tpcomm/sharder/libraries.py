@@ -1,15 +1,8 @@
 """Finds other libraries' objects in a model, without importing a library that is not in use."""
 
-import functools
 import sys
-from typing import Any
 
 from torch import nn
-
-from tpcomm.nn.guard.enabled import guard_is_wanted
-from tpcomm.nn.layout import recorded_layouts
-
-GIVEN_GENERATION_BATCH = "_tpcomm_generation_batch_size"
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -20,43 +13,3 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def holds(model: nn.Module, module: str, name: str) -> bool:
     """Whether `model`, or one of its modules, is an instance of that class."""
     return module in sys.modules and any(is_instance(m, module, name) for m in model.modules())
-
-
-def _notice_peft(owner: nn.Module, name: str, model: nn.Module | None) -> None:
-    """peft has no hook for a new kind of model, but torch shows the moment that it takes one."""
-    is_tuner = name == "model" and is_instance(owner, "peft.tuners.tuners_utils", "BaseTuner")
-    is_wrapper = name == "base_model" and is_instance(owner, "peft.peft_model", "PeftModel")
-    if (
-        (is_tuner or is_wrapper)
-        and model is not None
-        and any(map(recorded_layouts, model.modules()))
-    ):
-        from tpcomm.sharder.peft import wrap_owner
-
-        wrap_owner(owner, model)
-
-
-@functools.cache
-def _watch_for_peft() -> None:
-    nn.modules.module.register_module_module_registration_hook(_notice_peft)
-
-
-@functools.cache
-def _note_generation_batch(config: Any) -> None:
-    """TRL's config derives one of two sizes from the other, and forgets which it was given."""
-    derive = config.__post_init__
-
-    def __post_init__(self: Any) -> None:
-        vars(self)[GIVEN_GENERATION_BATCH] = self.generation_batch_size
-        derive(self)
-
-    config.__post_init__ = __post_init__
-
-
-def watch_libraries() -> None:
-    """Once a model is sharded: see what peft and TRL later do that tpcomm must follow."""
-    if guard_is_wanted() or "peft" in sys.modules:
-        _watch_for_peft()
-    for name in ("GRPO", "RLOO"):
-        if module := sys.modules.get(f"trl.trainer.{name.lower()}_config"):
-            _note_generation_batch(getattr(module, f"{name}Config"))
