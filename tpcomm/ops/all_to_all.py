@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
-from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
+from tpcomm.ops.library import CommRef, comm_from, define, ref_of, runs_directly
 from tpcomm.ops.matmul import check_given
 from tpcomm.ops.shapes import resized, scatter_sizes
 from tpcomm.resolve import CommLike, resolve
@@ -53,7 +53,7 @@ def all_to_all(
         recv_sizes = [resized(x.shape, split_dim, sent[comm.rank])[concat_dim]] * comm.size
     if directly:
         return _exchange(x, split_dim, concat_dim, sent, recv_sizes, comm)
-    return _all_to_all_op(x, split_dim, concat_dim, sent, list(recv_sizes), place_of(comm))
+    return _all_to_all_op(x, split_dim, concat_dim, sent, list(recv_sizes), ref_of(comm))
 
 
 def _exchange(
@@ -85,16 +85,16 @@ def _fake(
     concat_dim: int,
     send_sizes: Sequence[int],
     recv_sizes: Sequence[int],
-    place: Place,
+    ref: CommRef,
 ) -> Tensor:
-    own_part = resized(x.shape, split_dim, send_sizes[place[1]])
+    own_part = resized(x.shape, split_dim, send_sizes[ref[1]])
     return x.new_empty(resized(own_part, concat_dim, sum(recv_sizes)))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple:
-    split_dim, concat_dim, sent, received, place = ctx.options
+    split_dim, concat_dim, sent, received, ref = ctx.options
     returned = all_to_all(
-        grad, concat_dim, split_dim, send_sizes=received, recv_sizes=sent, comm=comm_at(place)
+        grad, concat_dim, split_dim, send_sizes=received, recv_sizes=sent, comm=comm_from(ref)
     )
     return returned, None, None, None, None, None
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
 from tpcomm.ops.library import (
-    Place,
-    comm_at,
+    CommRef,
+    comm_from,
     define,
     needs_grad,
     only_autograd_records,
-    place_of,
+    ref_of,
     runs_directly,
 )
 from tpcomm.ops.matmul import check_given
@@ -55,7 +55,7 @@ def all_reduce(
         return comm.all_reduce(x, op)
     if op not in ("sum", "avg") and needs_grad(x):
         raise ValueError(f"only sum and avg have gradients, not {op!r}: detach the tensor first")
-    return _all_reduce_op(x, op, grad, place_of(comm))
+    return _all_reduce_op(x, op, grad, ref_of(comm))
 
 
 def all_reduce_grad(x: Tensor, *, comm: CommLike = None) -> Tensor:
@@ -74,7 +74,7 @@ def all_reduce_grad(x: Tensor, *, comm: CommLike = None) -> Tensor:
     check_given(x)
     if not needs_grad(x) or runs_directly(x):
         return x
-    return _all_reduce_grad_op(x, place_of(comm))
+    return _all_reduce_grad_op(x, ref_of(comm))
 
 
 def all_gather(
@@ -109,7 +109,7 @@ def all_gather(
     if x.ndim == 0:
         x = x.unsqueeze(0)
     dim = wrap_dim(dim, x.ndim)
-    return _all_gather_op(x, dim, gather_sizes(x, dim, sizes, comm), grad, place_of(comm))
+    return _all_gather_op(x, dim, gather_sizes(x, dim, sizes, comm), grad, ref_of(comm))
 
 
 def reduce_scatter(
@@ -133,7 +133,7 @@ def reduce_scatter(
     if runs_directly(x):
         return comm.reduce_scatter(x, dim, sizes)
     dim = wrap_dim(dim, x.ndim)
-    return _reduce_scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), place_of(comm))
+    return _reduce_scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), ref_of(comm))
 
 
 def scatter(x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = None) -> Tensor:
@@ -156,7 +156,7 @@ def scatter(x: Tensor, dim: int = 0, sizes: Sizes = None, *, comm: CommLike = No
     if runs_directly(x):
         return _scatter(x, dim, sizes, comm)
     dim = wrap_dim(dim, x.ndim)
-    return _scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), place_of(comm))
+    return _scatter_op(x, dim, scatter_sizes(x, dim, sizes, comm), ref_of(comm))
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -176,13 +176,13 @@ def _fake_whole(x: Tensor, dim: int, sizes: Sequence[int], *options: Any) -> Ten
     return x.new_empty(resized(x.shape, dim, sum(sizes)))
 
 
-def _fake_part(x: Tensor, dim: int, sizes: Sequence[int], place: Place) -> Tensor:
-    return x.new_empty(resized(x.shape, dim, sizes[place[1]]))
+def _fake_part(x: Tensor, dim: int, sizes: Sequence[int], ref: CommRef) -> Tensor:
+    return x.new_empty(resized(x.shape, dim, sizes[ref[1]]))
 
 
 def _all_reduce_backward(ctx: Any, grad: Tensor) -> tuple:
-    op, rule, place = ctx.options
-    comm = comm_at(place)
+    op, rule, ref = ctx.options
+    comm = comm_from(ref)
     if rule == "sum":
         return all_reduce(grad, op, "sum", comm=comm), None, None, None
     return all_reduce_grad(grad / comm.size if op == "avg" else grad, comm=comm), None, None, None
@@ -193,7 +193,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, comm: Communicator, rule: str) -> Tensor:
-        ctx.options = "sum", rule, place_of(comm)
+        ctx.options = "sum", rule, ref_of(comm)
         return comm.all_reduce(x)
 
     backward = staticmethod(_all_reduce_backward)
@@ -203,18 +203,18 @@ _sum_eagerly = bare_apply(_Sum)
 
 
 def _all_reduce_grad_backward(ctx: Any, grad: Tensor) -> tuple:
-    return all_reduce(grad, comm=comm_at(ctx.options[0])), None
+    return all_reduce(grad, comm=comm_from(ctx.options[0])), None
 
 
 def _all_gather_backward(ctx: Any, grad: Tensor) -> tuple:
-    dim, sizes, rule, place = ctx.options
+    dim, sizes, rule, ref = ctx.options
     cut = reduce_scatter if rule == "sum" else scatter
-    return cut(grad, dim, sizes, comm=comm_at(place)), None, None, None, None
+    return cut(grad, dim, sizes, comm=comm_from(ref)), None, None, None, None
 
 
 def _gather_backward(rule: str, ctx: Any, grad: Tensor) -> tuple:
-    dim, sizes, place = ctx.options
-    return all_gather(grad, dim, sizes, rule, comm=comm_at(place)), None, None, None
+    dim, sizes, ref = ctx.options
+    return all_gather(grad, dim, sizes, rule, comm=comm_from(ref)), None, None, None
 
 
 _all_reduce_op = define(

@@ -11,7 +11,7 @@ from tpcomm._C.replay import CallList
 from tpcomm.communicator import Communicator
 from tpcomm.kernels import Weight
 from tpcomm.ops.collectives import all_reduce, all_reduce_grad
-from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
+from tpcomm.ops.library import CommRef, comm_from, define, ref_of, runs_directly
 from tpcomm.ops.matmul import (
     as_matrix,
     autocast,
@@ -69,7 +69,7 @@ def linear_all_reduce(
         return linear_all_reduce(x, stored, bias, comm=comm) + residual
     if direct:
         return _recordable_linear_all_reduce(x, stored, bias, residual, comm)
-    return _linear_all_reduce_op(x, stored.matrix(x.dtype), bias, residual, place_of(comm))
+    return _linear_all_reduce_op(x, stored.matrix(x.dtype), bias, residual, ref_of(comm))
 
 
 def all_reduce_rms_norm(
@@ -98,7 +98,7 @@ def all_reduce_rms_norm(
         return F.rms_norm(total, total.shape[-1:], None, eps) * weight, total
     if direct:
         return _all_reduce_rms_norm(x, residual, weight, eps, comm)
-    return _all_reduce_rms_norm_op(x, residual, weight, eps, place_of(comm))
+    return _all_reduce_rms_norm_op(x, residual, weight, eps, ref_of(comm))
 
 
 def _linear_all_reduce(
@@ -151,14 +151,14 @@ def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -
 
 
 def _save_linear(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, weight, _, _, ctx.place = inputs
+    x, weight, _, _, ctx.ref = inputs
     ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple:
     x, weight = ctx.saved_tensors
     for_x, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
-    own = all_reduce_grad(grad, comm=comm_at(ctx.place))
+    own = all_reduce_grad(grad, comm=comm_from(ctx.ref))
     return (
         own @ weight if for_x else None,
         weight_grad(own, x) if for_weight else None,
@@ -186,13 +186,13 @@ def _all_reduce_rms_norm(
 
 
 def _fake_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, place: Place
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, ref: CommRef
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
 def _save_norm(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    _, _, weight, ctx.eps, ctx.place = inputs
+    _, _, weight, ctx.eps, ctx.ref = inputs
     ctx.save_for_backward(output[1], weight)
 
 
@@ -205,7 +205,7 @@ def _norm_backward(ctx: Any, grad_normed: Tensor, grad_total: Tensor) -> tuple:
     along = (grad_unit * unit).mean(-1, keepdim=True)
     grad = (scale * (grad_unit - unit * along) + grad_total).to(weight.dtype)
     grad_weight = as_matrix(grad_normed * unit).sum(0).to(weight.dtype)
-    return all_reduce_grad(grad, comm=comm_at(ctx.place)), grad, grad_weight, None, None
+    return all_reduce_grad(grad, comm=comm_from(ctx.ref)), grad, grad_weight, None, None
 
 
 _recordable_linear_all_reduce = recordable(_linear_all_reduce, _native_linear_all_reduce)

@@ -23,7 +23,7 @@ from tpcomm.ops.cross_entropy import (
     row_losses,
     row_maxima,
 )
-from tpcomm.ops.library import define, needs_grad, place_of
+from tpcomm.ops.library import define, needs_grad, ref_of
 from tpcomm.ops.matmul import as_matrix, autocast, check_given, check_stored_linear, input_grad
 from tpcomm.ops.quantized import quantized_product
 from tpcomm.resolve import CommLike, resolve
@@ -91,7 +91,7 @@ def linear_cross_entropy(
     operands = as_matrix(all_reduce_grad(x, comm=comm)), values, bias
     wanted = [summed and each is not None and needs_grad(each) for each in operands]
     options = stored_as, ignore_index, float(label_smoothing), float(scale), float(softcap or 0)
-    loss = _op(*operands, target.reshape(-1), None, summed, wanted, *options, place_of(comm))[0]
+    loss = _op(*operands, target.reshape(-1), None, summed, wanted, *options, ref_of(comm))[0]
     if reduction == "none":
         return loss.view(target.shape)
     return loss.sum() if reduction == "sum" else mean_loss(loss.sum(), target != ignore_index)

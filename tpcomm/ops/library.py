@@ -25,18 +25,18 @@ _library = torch.library.Library("tpcomm", "FRAGMENT")
 
 # How an operator's schema holds a communicator: [handle, rank, size]. Shapes and backward graphs
 # depend on the last two, and ranks share torch.compile's cache, which is keyed on the graph.
-Place = Sequence[int]
+CommRef = Sequence[int]
 
 _grad_enabled = torch.is_grad_enabled
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def place_of(comm: Communicator) -> list[int]:
+def ref_of(comm: Communicator) -> list[int]:
     return [comm.handle, comm.rank, comm.size]
 
 
-def comm_at(place: Place) -> Communicator:
-    return from_handle(place[0])
+def comm_from(ref: CommRef) -> Communicator:
+    return from_handle(ref[0])
 
 
 def runs_directly(*tensors: Tensor | None) -> bool:
@@ -103,8 +103,8 @@ def define(
     looks on, the function skips the dispatcher, which costs many times a small collective.
 
     Args:
-        schema: Tensors come first, and a `Place` last.
-        kernel: Takes the same arguments, with a communicator for the `Place`.
+        schema: Tensors come first, and a `CommRef` last.
+        kernel: Takes the same arguments, with a communicator for the `CommRef`.
         fake: Gives outputs of the right shapes, for tracing.
         backward, setup_context: As for `torch.library.register_autograd`. Both ways use them.
         eager_kernel: Replaces `kernel` outside the dispatcher, where it may return its input.

@@ -16,7 +16,7 @@ from tpcomm.communicator import Communicator, Sizes
 from tpcomm.kernels import Weight
 from tpcomm.ops import chunked
 from tpcomm.ops.collectives import all_gather, all_reduce, reduce_scatter, scatter
-from tpcomm.ops.library import Place, comm_at, define, place_of, runs_directly
+from tpcomm.ops.library import CommRef, comm_from, define, ref_of, runs_directly
 from tpcomm.ops.matmul import (
     as_matrix,
     autocast,
@@ -67,7 +67,7 @@ def all_gather_linear(
     if direct:
         return _all_gather_linear(x, weight, bias, dim, sizes, False, comm)[0]
     sizes = gather_sizes(x, dim, sizes, comm)
-    return _all_gather_linear_op(x, weight, bias, dim, sizes, False, place_of(comm))[0]
+    return _all_gather_linear_op(x, weight, bias, dim, sizes, False, ref_of(comm))[0]
 
 
 def linear_reduce_scatter(
@@ -105,7 +105,7 @@ def linear_reduce_scatter(
     if direct:
         return _linear_reduce_scatter(x, weight, bias, dim, sizes, comm)
     sizes = scatter_sizes(x, dim, sizes, comm)
-    return _linear_reduce_scatter_op(x, weight, bias, dim, sizes, place_of(comm))
+    return _linear_reduce_scatter_op(x, weight, bias, dim, sizes, ref_of(comm))
 
 
 def all_gather_linears(
@@ -135,7 +135,7 @@ class _GatherForLayers(torch.autograd.Function):
         ctx.dim, ctx.sizes, ctx.comm = dim, sizes, comm
         ctx.save_for_backward(x, *operands[::2])
         first, *others = zip(operands[::2], operands[1::2], strict=True)
-        out, whole = _all_gather_linear_op(x, *first, dim, sizes, True, place_of(comm))
+        out, whole = _all_gather_linear_op(x, *first, dim, sizes, True, ref_of(comm))
         return whole, out, *(local_linear(whole, Weight(weight), bias) for weight, bias in others)
 
     @staticmethod
@@ -250,7 +250,7 @@ def _fake_gather(
     dim: int,
     sizes: Sequence[int],
     keep: bool,
-    place: Place,
+    ref: CommRef,
 ) -> tuple[Tensor, Tensor]:
     shape = resized(x.shape, dim, sum(sizes))
     out = x.new_empty(resized(shape, -1, check_linear(x, weight, bias)))
@@ -258,9 +258,9 @@ def _fake_gather(
 
 
 def _fake_scatter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dim: int, sizes: Sequence[int], place: Place
+    x: Tensor, weight: Tensor, bias: Tensor | None, dim: int, sizes: Sequence[int], ref: CommRef
 ) -> Tensor:
-    shape = resized(x.shape, dim, sizes[place[1]])
+    shape = resized(x.shape, dim, sizes[ref[1]])
     return x.new_empty(resized(shape, -1, check_linear(x, weight, bias)))
 
 
@@ -272,8 +272,8 @@ def _save(ctx: Any, inputs: tuple, output: Any) -> None:
 
 def _gather_backward(ctx: Any, grad: Tensor, grad_whole: Tensor) -> tuple:
     x, weight = ctx.saved_tensors
-    dim, sizes, kept, place = ctx.options
-    comm = comm_at(place)
+    dim, sizes, kept, ref = ctx.options
+    comm = comm_from(ref)
     grad_x = linear_reduce_scatter(grad, weight.t(), None, dim, sizes, comm=comm)
     if kept:
         grad_x = grad_x + reduce_scatter(grad_whole, dim, sizes, comm=comm)
@@ -285,10 +285,10 @@ def _gather_backward(ctx: Any, grad: Tensor, grad_whole: Tensor) -> tuple:
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple:
     x, weight = ctx.saved_tensors
-    dim, sizes, place = ctx.options
-    grad_x, whole = _all_gather_linear_op(grad, weight.t(), None, dim, sizes, True, place)
+    dim, sizes, ref = ctx.options
+    grad_x, whole = _all_gather_linear_op(grad, weight.t(), None, dim, sizes, True, ref)
     grad_weight = weight_grad(whole, x) if ctx.needs_input_grad[1] else None
-    grad_bias = all_reduce(as_matrix(grad).sum(0), comm=comm_at(place)) if ctx.has_bias else None
+    grad_bias = all_reduce(as_matrix(grad).sum(0), comm=comm_from(ref)) if ctx.has_bias else None
     return grad_x, grad_weight, grad_bias, None, None, None
 
 

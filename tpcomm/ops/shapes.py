@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tpcomm.communicator import Communicator, Sizes
-from tpcomm.ops.library import define, place_of, runs_directly
+from tpcomm.ops.library import define, ref_of, runs_directly
 
 
 def gather_sizes(x: Tensor, dim: int, sizes: Sizes, comm: Communicator) -> list[int]:
@@ -39,7 +39,7 @@ def exchange_sizes(x: Tensor, dim: int, comm: Communicator) -> list[int]:
     """
     if runs_directly():
         return _lengths(x.shape[dim], comm)
-    _check_equal_op(x.detach(), dim, place_of(comm))
+    _check_equal_op(x.detach(), dim, ref_of(comm))
     return [x.shape[dim]] * comm.size
 
 
@@ -57,5 +57,5 @@ def _check_equal(x: Tensor, dim: int, comm: Communicator) -> Tensor:
 _check_equal_op = define(
     "check_equal_sizes(Tensor x, int dim, int[] comm) -> Tensor",
     _check_equal,
-    lambda x, dim, place: x.new_empty(0),
+    lambda x, dim, ref: x.new_empty(0),
 )

@@ -21,7 +21,7 @@ from tpcomm.communicator import Communicator
 from tpcomm.nn.guard.enabled import unguarded
 from tpcomm.nn.layout import recorded_layouts
 from tpcomm.nn.replication import rng_state
-from tpcomm.ops.library import define, place_of
+from tpcomm.ops.library import define, ref_of
 from tpcomm.sharder.attention import features
 from tpcomm.sharder.causes import block_of, inside, kind_of, suspicion
 from tpcomm.sharder.plan import enclosing
@@ -129,7 +129,7 @@ class BlockCheck:
             if not all(each is None or isinstance(each, Tensor) for each in given.values()):
                 given, names = {}, ""
             values = [None if each is None else each.detach() for each in given.values()]
-            _check_op(self._number, values, names, torch.is_grad_enabled(), place_of(self._comm))
+            _check_op(self._number, values, names, torch.is_grad_enabled(), ref_of(self._comm))
         elif not in_functorch():
             self.run(given, torch.is_grad_enabled())
             if not self._unchecked:

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from tpcomm.communicator import Communicator
 from tpcomm.nn.replication import share_rng
-from tpcomm.ops.library import define, place_of, runs_directly
+from tpcomm.ops.library import define, ref_of, runs_directly
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _DROPOUTS += (nn.AlphaDropout, nn.FeatureAlphaDropout)  # type: ignore[assignment]
@@ -46,7 +46,7 @@ def restore_equal_rng(x: Tensor | None, comm: Communicator) -> None:
     `x` is the activation that ends an uneven stretch. Without one, no call is ever skipped.
     """
     if is_compiling() or (x is None and not runs_directly()):
-        _share_rng_op(None if x is None else x.detach(), place_of(comm))
+        _share_rng_op(None if x is None else x.detach(), ref_of(comm))
     else:  # selective checkpointing would skip an operator as it recomputes, and draw other masks
         _share_rng(x, comm)
 

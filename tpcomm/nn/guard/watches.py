@@ -27,7 +27,7 @@ from tpcomm.nn.guard.comparison import CALL, COARSE, FINE, Comparer, Item, is_co
 from tpcomm.nn.guard.enabled import this_thread
 from tpcomm.nn.guard.structure import SAME_MODEL, is_known, structure
 from tpcomm.nn.shards import is_dtensor, local_values
-from tpcomm.ops.library import define, place_of
+from tpcomm.ops.library import define, ref_of
 from tpcomm.torch_private import in_autocast, in_dispatch_mode, in_functorch
 
 PREPARE_ADVICE = (
@@ -172,7 +172,7 @@ class Watch:
         tensors = {name: x for name, x in operands.items() if x is not None and is_comparable(x)}
         if is_compiling() or in_dispatch_mode():
             values, names = [x.detach() for x in tensors.values()], "\n".join(tensors)
-            _watch_op(self._number, values, names, sends, in_autocast(), place_of(self._comm))
+            _watch_op(self._number, values, names, sends, in_autocast(), ref_of(self._comm))
         elif not in_functorch():
             self.run(tensors, sends, in_autocast())
 
