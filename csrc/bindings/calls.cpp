@@ -1,4 +1,4 @@
-// The description of a call and the wording of errors, for the transports written in Python.
+// The description of a call, and the wording and the classes of errors, for Python.
 #include <algorithm>
 #include <iterator>
 
@@ -30,10 +30,20 @@ Verdict verdict_of(const FailureFields& fields) {
   return {parse_among<Failure>(kErrorNames, fields.first), fields.second};
 }
 
+py::object class_of(Failure failure) {
+  return py::module_::import("tpcomm.errors").attr(kErrorNames[static_cast<int>(failure)].data());
+}
+
 py::object error_of(const std::optional<Verdict>& verdict) {
-  if (!verdict) return py::none();
-  const char* name = kErrorNames[static_cast<int>(verdict->failure)].data();
-  return py::module_::import("tpcomm.errors").attr(name)(verdict->message);
+  return verdict ? class_of(verdict->failure)(verdict->message) : py::none();
+}
+
+void translate_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const CommError& error) {
+    py::set_error(class_of(error.failure()), error.what());
+  }
 }
 
 RankStatus make_status(int rank, std::string name, std::string_view state, bool absent,
@@ -66,6 +76,8 @@ Call make_call(std::string_view name, py::handle dtype, const std::optional<Coun
 }  // namespace
 
 void bind_calls(py::module_ module) {
+  py::register_local_exception_translator(translate_errors);
+
   const py::none none;
   py::class_<Call>(module, "Call")
       .def(py::init(&make_call), "name"_a, "dtype"_a = none, "shape"_a = none, "op"_a = none,

@@ -13,7 +13,6 @@ using cuda::DecodeKernels;
 using cuda::Geometry;
 using cuda::Peers;
 using MaybeTensor = std::optional<Tensor>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Calls `method` on torch's current stream. A launch waits when that stream's queue is full.
 template <class Kernels, class Method, class... Arguments>

@@ -7,7 +7,7 @@
 namespace tpcomm {
 
 void bind_isa(py::module_ module) {
-  if (const char* name = std::getenv("TPCOMM_CPU_ISA")) cpu::select_isa(name);
+  if (const char* name = std::getenv("TPCOMM_CPU_ISA"); name && *name) cpu::select_isa(name);
   module.def("cpu_isa", &cpu::active_isa_name);
   module.def("select_cpu_isa", &cpu::select_isa, py::arg("name"));
   module.def("supported_cpu_isas", &cpu::isa_names);

@@ -1,6 +1,6 @@
 // The CPU's decode kernels for a model that calls them one by one, from Python. There the host's
 // time matters, so each makes its own result. For operands that it has no code for, each gives
-// None or false, having done nothing, and the caller runs its usual code. None records a gradient.
+// None or false, having done nothing, and the caller runs its usual code. They record no gradient.
 #include <cstring>
 
 #include "bindings/python.h"
@@ -14,8 +14,8 @@ namespace lean {
 using std::int64_t;
 
 // A new tensor with the dtype of `like`, and its view.
-struct Result {
-  Result(py::handle like, const std::vector<int64_t>& shape) : object(new_cpu_tensor(like, shape)) {
+struct Output {
+  Output(py::handle like, const std::vector<int64_t>& shape) : object(new_cpu_tensor(like, shape)) {
     borrow_tensor(object, view);
   }
 
@@ -32,7 +32,7 @@ py::object linear(py::handle input, const Weight& weight, const std::optional<Te
   if (x.numel() == 0 || x.numel() > cpu::kMaxFewRows * x.size(-1)) return py::none();
   std::vector<int64_t> shape(x.shape, x.shape + x.ndim);
   shape.back() = weight.out_features();
-  const Result out(input, shape);
+  const Output out(input, shape);
   const auto op = cpu::describe_norm_linear(x, {}, 0, weight, bias, false, out.view);
   if (!op) return py::none();
   {
@@ -49,7 +49,7 @@ py::object rms_norm(py::handle input, const Tensor& weight, float eps) {
   const int64_t width = x.size(-1), count = x.numel();
   const bool fits = weight.device == kCpu && weight.dtype == x.dtype && weight.contiguous();
   if (!fits || !has_shape(weight, {width}) || count > kMaxElements) return py::none();
-  const Result out(input, {x.shape, x.shape + x.ndim});
+  const Output out(input, {x.shape, x.shape + x.ndim});
   cpu::dispatch([&](auto isa) {
     for (int64_t first = 0; first < count; first += width) {
       const std::size_t at = first * size_of(x.dtype);
@@ -65,7 +65,7 @@ py::object rotate(py::handle input, const Tensor& cos, const Tensor& sin) {
   if (!borrow_tensor(input, x)) return py::none();
   auto op = cpu::describe_rotation(x, cos, sin);
   if (!op) return py::none();
-  const Result out(input, {op->batch, op->heads, 1, op->dim});
+  const Output out(input, {op->batch, op->heads, 1, op->dim});
   op->out = out.view.data;
   cpu::dispatch([&](auto isa) { cpu::rotate_heads<isa.value>(*op); });
   return out.object;
@@ -80,7 +80,7 @@ py::object attention(py::handle input, const Tensor& keys, const Tensor& values,
   const QueryHeads heads{query.size(1), group, skipped};
   auto op = cpu::describe_token_attention(query, keys, values, visible, scale, heads);
   if (!op) return py::none();
-  const Result out(input, {op->batch, 1, op->heads, op->dim});
+  const Output out(input, {op->batch, 1, op->heads, op->dim});
   const std::vector<int64_t> last(op->batch, keys.size(2) - 1);
   op->last = last.data();
   op->out = out.view.data;

@@ -5,34 +5,16 @@
 
 #include "bindings/python.h"
 #include "core/deadline.h"
-#include "core/errors.h"
 
 namespace tpcomm {
 namespace {
-
-void raise_as(const char* name, const CommError& error) {
-  py::set_error(py::module_::import("tpcomm.errors").attr(name), error.what());
-}
-
-void translate_errors(std::exception_ptr thrown) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const MismatchError& error) {
-    raise_as("MismatchError", error);
-  } catch (const PeerLostError& error) {
-    raise_as("PeerLostError", error);
-  } catch (const CommTimeoutError& error) {
-    raise_as("CommTimeoutError", error);
-  } catch (const CommError& error) {
-    raise_as("CommError", error);
-  }
-}
 
 double running_seconds() {
   return std::chrono::duration<double>(RunningClock::now().time_since_epoch()).count();
 }
 
-// Python's exit handlers can neither read nor set the status. The C library's run after them.
+// Turns an exit status of 0 into 1. Python's exit handlers can neither read nor set the status, but
+// those of the C library, which run after them, can.
 void fail_at_exit() {
   const auto replace_success = [](int status, void*) {
     if (status != 0) return;
@@ -53,8 +35,6 @@ void check_python_signals() {
 
 PYBIND11_MODULE(_C, module) {
   using namespace tpcomm;
-  py::register_local_exception_translator(translate_errors);
-
   module.def("running_seconds", &running_seconds);
   module.def("fail_at_exit", &fail_at_exit);
   bind_tensor(module);

@@ -12,7 +12,8 @@ using nccl::Comm;
 using nccl::Journal;
 using nccl::Stream;
 
-thread_local char cpu_stream;  // on the CPU it is each thread's work that runs in order
+// Its address stands for a stream on the CPU, where each thread's calls run in order.
+thread_local char cpu_stream;
 
 // Any call into NCCL or the driver can block, so all run without the GIL.
 template <class Body>
@@ -95,17 +96,11 @@ void bind_launches(py::class_<Comm>& type) {
 }
 
 void bind_journal(py::module_& module, py::class_<Comm>& comm) {
-  using TicketFields = std::tuple<std::int64_t, std::int64_t, std::uint64_t>;
   py::class_<Journal, std::shared_ptr<Journal>> type(module, "Journal");
   type.attr("LEAD") = Journal::kLead;
   type.def(py::init<int, int, std::vector<int>>());
-  type.def("ticket", [](const Journal& journal) {
-    const Ticket ticket = journal.ticket();
-    return TicketFields{ticket.pid, ticket.descriptor, ticket.inode};
-  });
-  type.def("map", [](Journal& journal, int peer, TicketFields ticket) {
-    journal.map(peer, {std::get<0>(ticket), std::get<1>(ticket), std::get<2>(ticket)});
-  });
+  type.def("ticket", &Journal::ticket);
+  type.def("map", &Journal::map);
   type.def("connect", &Journal::connect);
   type.def("compare_at_once", &Journal::compare_at_once);
   type.def("exchange", &Journal::exchange);
@@ -125,16 +120,14 @@ void bind_journal(py::module_& module, py::class_<Comm>& comm) {
     if (queue) key = {queue->first == "send" ? Direction::kSend : Direction::kRecv, queue->second};
     comm.use_journal(std::move(journal), key, std::move(rank_name));
   });
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  comm.def("record", &Comm::record, unlocked);
-  comm.def("settle", &Comm::settle, unlocked);
+  comm.def("record", &Comm::record, WithoutGil());
+  comm.def("settle", &Comm::settle, WithoutGil());
   comm.def("acknowledge", &Comm::acknowledge);
 }
 
 void bind_watchdog(py::class_<Comm>& type) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
   type.def(
-      "wait_until_started", [](Comm& comm) { comm.watchdog().wait_until_started(); }, unlocked);
+      "wait_until_started", [](Comm& comm) { comm.watchdog().wait_until_started(); }, WithoutGil());
   type.def("check", [](Comm& comm) { comm.watchdog().check(); });
   type.def("failed", [](Comm& comm) { return comm.watchdog().failed(); });
   type.def("abort", [](Comm& comm, const std::string& reason) {
@@ -151,7 +144,7 @@ void bind_watchdog(py::class_<Comm>& type) {
   type.def(
       "wait_until_released",
       [](Comm& comm, double grace) { return comm.watchdog().wait_until_released(grace); },
-      unlocked);
+      WithoutGil());
 }
 
 }  // namespace

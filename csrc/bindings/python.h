@@ -6,12 +6,14 @@
 #include <pybind11/stl.h>
 
 #include "core/call.h"
+#include "core/mapping.h"
 #include "core/tensor.h"
 #include "core/weight.h"
 
 namespace tpcomm {
 
 namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // False if `object` is no tensor. Throws for one whose memory native code cannot use.
 // A negated view is read as its raw memory: Python resolves those first.
@@ -34,6 +36,15 @@ void* current_stream(int device);
 
 // The InterruptCheck for waits that have released the GIL.
 void check_python_signals();
+
+// Fills a struct's `fields` from a sequence of as many items. False if they do not fit.
+template <class... Fields>
+bool load_fields(py::handle source, bool convert, Fields&... fields) {
+  py::detail::make_caster<std::tuple<Fields...>> items;
+  if (!items.load(source, convert)) return false;
+  std::tie(fields...) = py::detail::cast_op<std::tuple<Fields...>>(std::move(items));
+  return true;
+}
 
 void bind_tensor(py::module_ module);
 void bind_calls(py::module_ module);
@@ -59,11 +70,19 @@ template <>
 struct pybind11::detail::type_caster<tpcomm::Parts> {
   PYBIND11_TYPE_CASTER(tpcomm::Parts, const_name("Parts"));
   bool load(handle source, bool convert) {
-    using Fields = std::tuple<tpcomm::Counts, int, tpcomm::Counts>;
-    make_caster<Fields> fields;
-    if (!fields.load(source, convert)) return false;
-    std::tie(value.shape, value.dim, value.sizes) = cast_op<Fields>(std::move(fields));
-    return true;
+    return tpcomm::load_fields(source, convert, value.shape, value.dim, value.sizes);
+  }
+};
+
+// To and from three integers, which ranks exchange as JSON.
+template <>
+struct pybind11::detail::type_caster<tpcomm::Ticket> {
+  PYBIND11_TYPE_CASTER(tpcomm::Ticket, const_name("tuple[int, int, int]"));
+  bool load(handle source, bool convert) {
+    return tpcomm::load_fields(source, convert, value.pid, value.descriptor, value.inode);
+  }
+  static handle cast(const tpcomm::Ticket& ticket, return_value_policy, handle) {
+    return pybind11::make_tuple(ticket.pid, ticket.descriptor, ticket.inode).release();
   }
 };
 

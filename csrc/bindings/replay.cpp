@@ -63,7 +63,8 @@ class CallList {
     });
   }
 
-  // For what has no native code. It must not resize or replace the memory of a listed tensor.
+  // For a step that has no native code. It must not resize or replace the memory of a listed
+  // tensor.
   bool python(py::function function) {
     owned_.push_back(function);
     return append([function = py::handle(function)](int) {

@@ -1,6 +1,4 @@
 #include "bindings/python.h"
-#include "core/errors.h"
-#include "cpu/matmul.h"
 #include "cpu/shm/collectives.h"
 #include "cpu/shm/fused.h"
 
@@ -8,8 +6,6 @@ namespace tpcomm {
 namespace {
 
 using namespace shm;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-using TicketTuple = std::tuple<std::int64_t, std::int64_t, std::uint64_t>;
 
 // Bytes of a region as a Python buffer, which keeps the region mapped.
 struct Memory {
@@ -19,11 +15,9 @@ struct Memory {
 };
 
 std::unique_ptr<Team> join(int rank, std::vector<std::string> names, double timeout, bool crowded,
-                           std::optional<TicketTuple> ticket) {
-  std::optional<Ticket> fields;
-  if (ticket) fields = {std::get<0>(*ticket), std::get<1>(*ticket), std::get<2>(*ticket)};
+                           std::optional<Ticket> ticket) {
   TeamOptions options{rank, std::move(names), timeout, crowded, check_python_signals};
-  return std::make_unique<Team>(std::move(options), fields);
+  return std::make_unique<Team>(std::move(options), ticket);
 }
 
 }  // namespace
@@ -31,7 +25,6 @@ std::unique_ptr<Team> join(int rank, std::vector<std::string> names, double time
 void bind_shm(py::module_ module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("STEPS_TO_WRAP") = -kFirstCount;
-  module.attr("MAX_FEW_ROWS") = cpu::kMaxFewRows;
 
   py::class_<Memory>(module, "Memory", py::buffer_protocol()).def_buffer([](const Memory& memory) {
     return py::buffer_info(reinterpret_cast<std::uint8_t*>(memory.data), memory.bytes);
@@ -39,11 +32,7 @@ void bind_shm(py::module_ module) {
 
   py::class_<Team>(module, "Team")
       .def(py::init(&join))
-      .def("ticket",
-           [](const Team& team) {
-             const Ticket ticket = team.ticket();
-             return TicketTuple{ticket.pid, ticket.descriptor, ticket.inode};
-           })
+      .def("ticket", [](const Team& team) { return team.ticket(); })
       .def(
           "allocate",
           [](Team& team, const Tensor& like) {
@@ -75,6 +64,7 @@ void bind_shm(py::module_ module) {
       .def("all_reduce_rms_norm", &all_reduce_rms_norm, WithoutGil())
       .def("fail", [](Team& team, const std::string& why) { team.fail(Failure::kOther, why); })
       .def("is_ahead", &Team::is_ahead)
+      .def("has_left", &Team::has_left)
       .def("require_open", &Team::require_open)
       .def("close", [](Team& team) { team.close(); });
 }

@@ -114,7 +114,7 @@ std::pair<std::uintptr_t, std::size_t> storage_of(py::handle object) {
           storage.attr("nbytes")().cast<std::size_t>()};
 }
 
-// DLPack gives an address even for a view whose storage was freed, as FSDP's are, or shrunk.
+// DLPack gives an address even for a view whose storage was shrunk, or freed as FSDP frees its own.
 bool has_memory(py::handle object, const DlTensor& view) {
   std::uint64_t last = 0;  // the furthest element
   for (int dim = 0; dim < view.ndim; ++dim) {
@@ -177,7 +177,7 @@ bool borrow_tensor(py::handle object, Tensor& tensor) {
   DlTensor view;
   if (api.exchange->borrow(object.ptr(), &view) != 0) {
     py::raise_from(PyExc_ValueError,
-                   "tpcomm takes dense tensors with memory of their own, not sparse, nested, "
+                   "tpcomm takes tensors with memory of their own, not sparse, nested, "
                    "batched or meta ones");
     throw py::error_already_set();
   }
@@ -210,7 +210,7 @@ void bind_tensor(py::module_ module) {
     require(PyObject_TypeCheck(object.ptr(), torch().tensor_type), "expected a tensor");
     DlTensor view;
     if (torch().exchange->borrow(object.ptr(), &view) == 0) return require_memory(object, view);
-    PyErr_Clear();  // it has no storage of its own to outrun
+    PyErr_Clear();  // a sparse or a meta tensor, say, has no storage to check
   });
   module.def("is_contiguous_on", [](py::handle object, std::optional<int> gpu) {
     Tensor tensor;

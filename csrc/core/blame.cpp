@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/errors.h"
-
 namespace tpcomm {
 namespace {
 

@@ -1,6 +1,6 @@
 // Turns what is known of the other ranks into the error of a call that cannot finish. Start-up and
-// each transport learn the ranks' statuses in their own way, and all end here: tpcomm/blame.py is
-// this file's face in Python.
+// each transport learn the ranks' statuses in their own way, and all end here: Python calls it
+// through tpcomm/blame.py.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,9 @@
 #include <string>
 #include <vector>
 
-namespace tpcomm {
+#include "core/errors.h"
 
-// The classes of errors.h, by how much they explain, most first.
-enum class Failure : std::uint32_t { kTimeout, kMismatch, kOther, kPeerLost };
+namespace tpcomm {
 
 struct Verdict {
   Failure failure;

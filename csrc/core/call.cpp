@@ -23,6 +23,29 @@ void print_list(std::ostream& out, const std::int64_t* values, int length, int s
 
 }  // namespace
 
+Counts Parts::counts() const {
+  require(shape.size() <= kMaxDims && dim >= 0 && dim < int(shape.size()), "dim is out of range");
+  std::uint64_t across = 1;  // unsigned, as in Tensor::numel
+  for (int each = 0; each < int(shape.size()); ++each) {
+    if (each != dim) across *= shape[each];
+  }
+  Counts counts = sizes;
+  for (std::int64_t& count : counts) {
+    require(!__builtin_mul_overflow(count, across, &count), "a part has too many elements");
+  }
+  return counts;
+}
+
+void require_counts(const Counts& counts, int ranks, const Tensor& whole) {
+  require(counts.size() == std::size_t(ranks), "expected ", ranks, " counts, not ", counts.size());
+  std::int64_t left = whole.numel();
+  for (const std::int64_t count : counts) {
+    require(0 <= count && count <= left, "the counts do not fit ", whole);
+    left -= count;
+  }
+  require(left == 0, "the counts do not fill ", whole);
+}
+
 const char* name_of(Kind kind) { return kNames[static_cast<int>(kind)]; }
 
 Kind parse_kind(std::string_view name) {

@@ -18,7 +18,12 @@ struct Parts {
   Counts shape;
   int dim;
   Counts sizes;
+
+  Counts counts() const;  // of each part's elements; throws std::invalid_argument
 };
+
+// Throws std::invalid_argument unless there is a count for each rank, and they add up to `whole`.
+void require_counts(const Counts& counts, int ranks, const Tensor& whole);
 
 enum class Kind : std::uint8_t {
   kNone,

@@ -29,14 +29,14 @@ const char* active_isa_name();
 void select_isa(std::string_view name);
 
 // dispatch([&](auto isa) { f<isa.value>(...); });
-template <class Call>
-decltype(auto) dispatch(Call&& call) {
+template <class Body>
+decltype(auto) dispatch(Body&& body) {
 #if defined(TPCOMM_AVX)
   const Isa isa = active_isa();
-  if (isa == Isa::kAvx512) return call(std::integral_constant<Isa, Isa::kAvx512>{});
-  if (isa == Isa::kAvx2) return call(std::integral_constant<Isa, Isa::kAvx2>{});
+  if (isa == Isa::kAvx512) return body(std::integral_constant<Isa, Isa::kAvx512>{});
+  if (isa == Isa::kAvx2) return body(std::integral_constant<Isa, Isa::kAvx2>{});
 #endif
-  return call(std::integral_constant<Isa, Isa::kPortable>{});
+  return body(std::integral_constant<Isa, Isa::kPortable>{});
 }
 
 }  // namespace tpcomm::cpu

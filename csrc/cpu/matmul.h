@@ -9,8 +9,8 @@ namespace tpcomm::cpu {
 
 inline constexpr std::int64_t kMaxFewRows = 16;
 
-// The most rows for which a dense weight is faster here than in torch, which first packs it. Its
-// 16-bit matmuls may have matrix instructions, and then catch up sooner.
+// The most rows for which a dense weight is faster here than in torch, which first packs it.
+// torch's 16-bit matmuls may use matrix instructions, and then catch up sooner.
 inline constexpr std::int64_t max_dense_rows(DType dtype) {
   return dtype == DType::kFloat32 ? 64 : kMaxFewRows;
 }

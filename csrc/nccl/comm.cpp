@@ -238,7 +238,7 @@ void Comm::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream 
   const Type type = reducible_type(src.dtype);
   const Op reduction = nccl_op(op, src.dtype, size_);
   submit(call ? *call : Call(Kind::kAllReduce).on(src).with(op), stream,
-         first_use_.note(Signature(Route::kAllReduce, type, reduction), bytes),
+         first_use_.note(Usage(Route::kAllReduce, type, reduction), bytes),
          [=, from = src.data, to = dst.data, &nccl = watchdog_->library](Handle handle) {
            return nccl.ncclAllReduce(from, to, count, type, reduction, handle, stream);
          });
@@ -247,36 +247,38 @@ void Comm::all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream 
 void Comm::reduce_scatter(const Tensor& src, const Tensor& dst, const Parts& parts, ReduceOp op,
                           Stream stream, const Described& call) {
   require_pair(src, dst);
-  const Counts counts = counts_of(parts, src);
+  const Counts counts = parts.counts();
+  require_counts(counts, size_, src);
   require(dst.numel() == counts[rank_], "dst is ", dst, ", not ", counts[rank_], " elements");
   const Type type = reducible_type(src.dtype);
   const Op reduction = nccl_op(op, src.dtype, size_);
   const std::size_t item = size_of(src.dtype), total = src.nbytes();
   const bool even = all_equal(counts);
-  submit(call ? *call : Call(Kind::kReduceScatter).on(src.dtype, parts).with(op), stream,
-         first_use_.note(Signature(even ? Route::kReduceScatter : Route::kReduce, type, reduction),
-                         total),
-         [=, from = src.bytes(), to = dst.data, &nccl = watchdog_->library](Handle handle) {
-           if (even) {
-             return nccl.ncclReduceScatter(from, to, counts[0], type, reduction, handle, stream);
-           }
-           return grouped(nccl, [&] {
-             return for_parts(counts, item, [&](int root, std::size_t offset, std::size_t) {
-               return nccl.ncclReduce(from + offset, to, counts[root], type, reduction, root,
-                                      handle, stream);
-             });
-           });
-         });
+  submit(
+      call ? *call : Call(Kind::kReduceScatter).on(src.dtype, parts).with(op), stream,
+      first_use_.note(Usage(even ? Route::kReduceScatter : Route::kReduce, type, reduction), total),
+      [=, from = src.bytes(), to = dst.data, &nccl = watchdog_->library](Handle handle) {
+        if (even) {
+          return nccl.ncclReduceScatter(from, to, counts[0], type, reduction, handle, stream);
+        }
+        return grouped(nccl, [&] {
+          return for_parts(counts, item, [&](int root, std::size_t offset, std::size_t) {
+            return nccl.ncclReduce(from + offset, to, counts[root], type, reduction, root, handle,
+                                   stream);
+          });
+        });
+      });
 }
 
 void Comm::all_gather(const Tensor& src, const Tensor& dst, const Parts& parts, Stream stream) {
   require_pair(src, dst);
-  const Counts counts = counts_of(parts, dst);
+  const Counts counts = parts.counts();
+  require_counts(counts, size_, dst);
   require(src.numel() == counts[rank_], "src is ", src, ", not ", counts[rank_], " elements");
   const std::size_t item = size_of(src.dtype), total = dst.nbytes();
   const bool even = all_equal(counts);
   submit(Call(Kind::kAllGather).on(src.dtype, parts), stream,
-         first_use_.note(Signature(even ? Route::kAllGather : Route::kBroadcast), total),
+         first_use_.note(Usage(even ? Route::kAllGather : Route::kBroadcast), total),
          [=, me = rank_, from = src.data, to = dst.bytes(),
           &nccl = watchdog_->library](Handle handle) {
            if (even) {
@@ -296,7 +298,7 @@ void Comm::broadcast(const Tensor& x, int root, Stream stream) {
   require_rank(root, "root");
   const std::size_t bytes = x.nbytes();
   submit(Call(Kind::kBroadcast).on(x).with_rank(root), stream,
-         first_use_.note(Signature(Route::kBroadcast), bytes),
+         first_use_.note(Usage(Route::kBroadcast), bytes),
          [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
            return nccl.ncclBroadcast(data, data, bytes, Type::kUInt8, root, handle, stream);
          });
@@ -305,14 +307,14 @@ void Comm::broadcast(const Tensor& x, int root, Stream stream) {
 void Comm::all_to_all(const Tensor& src, const Tensor& dst, const Counts& send_counts,
                       const Counts& recv_counts, Stream stream, const Described& call) {
   require_pair(src, dst);
-  require_counts(send_counts, src);
-  require_counts(recv_counts, dst);
+  require_counts(send_counts, size_, src);
+  require_counts(recv_counts, size_, dst);
   require(send_counts[rank_] == recv_counts[rank_], "rank ", rank_, " sends itself ",
           send_counts[rank_], " elements, but expects ", recv_counts[rank_]);
   bool connects = false;
   for (int peer = 0; peer < size_; ++peer) {
-    if (send_counts[peer]) connects |= first_use_.note(Signature(Route::kSend, peer));
-    if (recv_counts[peer]) connects |= first_use_.note(Signature(Route::kRecv, peer));
+    if (send_counts[peer]) connects |= first_use_.note(Usage(Route::kSend, peer));
+    if (recv_counts[peer]) connects |= first_use_.note(Usage(Route::kRecv, peer));
   }
   const std::size_t item = size_of(src.dtype);
   submit(
@@ -343,7 +345,7 @@ Call Comm::message(Kind kind, const Tensor& x, int peer, int tag) const {
 void Comm::send(const Tensor& x, int peer, Stream stream, int tag) {
   const Call call = message(Kind::kSend, x, peer, tag);
   const std::size_t bytes = x.nbytes();
-  submit(call, stream, bytes && first_use_.note(Signature(Route::kSend, peer)),
+  submit(call, stream, bytes && first_use_.note(Usage(Route::kSend, peer)),
          [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
            if (bytes == 0) return Result::kSuccess;
            return nccl.ncclSend(data, bytes, Type::kUInt8, peer, handle, stream);
@@ -353,7 +355,7 @@ void Comm::send(const Tensor& x, int peer, Stream stream, int tag) {
 void Comm::recv(const Tensor& x, int peer, Stream stream, int tag) {
   const Call call = message(Kind::kRecv, x, peer, tag);
   const std::size_t bytes = x.nbytes();
-  submit(call, stream, bytes && first_use_.note(Signature(Route::kRecv, peer)),
+  submit(call, stream, bytes && first_use_.note(Usage(Route::kRecv, peer)),
          [=, data = x.data, &nccl = watchdog_->library](Handle handle) {
            if (bytes == 0) return Result::kSuccess;
            return nccl.ncclRecv(data, bytes, Type::kUInt8, peer, handle, stream);
@@ -365,7 +367,7 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
   Call call(kind_of_coalesced(route));
   require_rank(root, "root");
   std::vector<Step> steps;
-  Signature signature(route, calls.size());
+  Usage usage(route, calls.size());
   std::size_t total = 0;
   for (const auto& [src, dst, scale] : calls) {
     require_pair(src, dst);
@@ -385,7 +387,7 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
       require_like(*scale, "scale", src.dtype, 1);
       std::memcpy(&step.scale.emplace(), scale->data, scale->nbytes());
     }
-    signature.add(step.type, step.op, scale.has_value(), magnitude(dst.nbytes()));
+    usage.add(step.type, step.op, scale.has_value(), magnitude(dst.nbytes()));
     total += std::max(src.nbytes(), dst.nbytes());
     steps.push_back(step);
     const std::int64_t length = std::max(src.numel(), dst.numel());  // torch lets shapes differ
@@ -393,7 +395,7 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
   }
   if (route != Route::kAllGather) call.with(op);
   if (route == Route::kReduce) call.with_rank(root);
-  submit(call, stream, first_use_.note(signature, total),
+  submit(call, stream, first_use_.note(usage, total),
          [=, &nccl = watchdog_->library](Handle handle) {
            return grouped(nccl, [&] {
              for (const Step& step : steps) {
@@ -405,18 +407,6 @@ void Comm::coalesced(Route route, const std::vector<Operands>& calls, ReduceOp o
          });
 }
 
-// The elements of each rank's part.
-Counts Comm::counts_of(const Parts& parts, const Tensor& whole) const {
-  std::uint64_t across = 1;
-  for (std::size_t dim = 0; dim < parts.shape.size(); ++dim) {
-    if (static_cast<int>(dim) != parts.dim) across *= parts.shape[dim];
-  }
-  Counts counts = parts.sizes;
-  for (std::int64_t& count : counts) count *= across;
-  require_counts(counts, whole);
-  return counts;
-}
-
 void Comm::require_rank(int rank, const char* argument) const {
   require(0 <= rank && rank < size_, argument, " is ", rank, ", but there are ", size_, " ranks");
 }
@@ -425,17 +415,6 @@ void Comm::require_pair(const Tensor& src, const Tensor& dst) const {
   require_contiguous(src, "src", device());
   require_contiguous(dst, "dst", device());
   require(src.dtype == dst.dtype, "src is ", src, ", but dst is ", dst);
-}
-
-void Comm::require_counts(const Counts& counts, const Tensor& whole) const {
-  require(counts.size() == static_cast<std::size_t>(size_), "expected ", size_, " counts, not ",
-          counts.size());
-  std::int64_t left = whole.numel();
-  for (const std::int64_t count : counts) {
-    require(0 <= count && count <= left, "the counts do not fit ", whole);
-    left -= count;
-  }
-  require(left == 0, "the counts do not fill ", whole);
 }
 
 }  // namespace tpcomm::nccl

@@ -44,7 +44,7 @@ class Comm {
   std::unique_ptr<Comm> split(const std::vector<int>& ranks, Stream stream);
 
   // The ranks compare `call` where one is given, and else a description of these arguments.
-  // Bool reduces as or and and. NCCL cannot reduce 16-bit integers; any dtype can be moved.
+  // Bools reduce by logical OR or AND. NCCL cannot reduce 16-bit integers; it can move any dtype.
   using Described = std::optional<Call>;
   void all_reduce(const Tensor& src, const Tensor& dst, ReduceOp op, Stream stream,
                   const Described& call = {});
@@ -57,7 +57,7 @@ class Comm {
   void send(const Tensor& x, int peer, Stream stream, int tag = 0);
   void recv(const Tensor& x, int peer, Stream stream, int tag = 0);
 
-  // A call that something other than NCCL is about to carry.
+  // Puts in the journal a call that another transport is about to carry.
   void record(const Call& call) { submit(call, nullptr, false, nullptr); }
 
   // Waits until the other ranks have made this rank's calls, or those that its GPU has finished.
@@ -83,10 +83,8 @@ class Comm {
   template <class Question>
   bool ask_journal(const Question& question);
   Call message(Kind kind, const Tensor& x, int peer, int tag) const;
-  Counts counts_of(const Parts& parts, const Tensor& whole) const;
   void require_rank(int rank, const char* argument) const;
   void require_pair(const Tensor& src, const Tensor& dst) const;
-  void require_counts(const Counts& counts, const Tensor& whole) const;
 
   const int rank_, size_;
   const Options options_;

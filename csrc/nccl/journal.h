@@ -73,8 +73,8 @@ class Journal {
   // From now on no call but a send is launched before it is settled.
   void compare_at_once() { at_once_ = true; }
 
-  // Numbers and publishes `call`. One thread at a time may be between this and the `may_launch`
-  // that lets it go on, for each queue.
+  // Numbers and publishes `call`. No other thread may record in that queue until `may_launch` has
+  // returned true.
   Call record(Key queue, Call call, std::optional<Traffic> traffic = std::nullopt);
 
   // These three compare what has come, and throw MismatchError once there is a `difference`.
@@ -115,8 +115,9 @@ class Journal {
   struct Unsettled {
     Call call;
     std::optional<Traffic> traffic;
-    std::uint64_t own_balance, balance;  // the latter, with those of the peers that have matched
-    std::size_t missing;                 // how many have not
+    std::uint64_t own_balance;
+    std::uint64_t balance;  // the sum of this rank's and of the peers' that have matched
+    std::size_t missing;    // how many peers have not matched yet
   };
 
   // What one peer has of a queue.

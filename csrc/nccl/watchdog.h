@@ -3,8 +3,7 @@
 // Three kinds of thread take part. NCCL or the driver can block each for ever, so those started
 // here are detached and share ownership of this object: a caller that has waited long enough
 // leaves.
-//   - Callers put work on streams. One that may block on other ranks hands its call to a new
-//   thread.
+//   - Callers put work on streams. A call that may block on other ranks goes to a new thread.
 //   - The poller asks the driver which calls have finished. It never touches the handle.
 //   - The watchdog thread creates the handle, keeps the deadline, and alone aborts or destroys it.
 //
@@ -66,7 +65,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void wait_on_host(const Call& details, const Condition& done);
 
   std::optional<Call> first_unfinished();  // asks the driver
-  bool has_finished() const;               // whether every call and replay is known to have
+  bool has_finished() const;               // every call and replay is known to be done
   bool has_callers() const;
 
   // The first failure stays, aborts the handle, and is thrown by every later call.

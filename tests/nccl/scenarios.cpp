@@ -310,7 +310,7 @@ void a_first_use_is_foreseen_wherever_the_limits_between_algorithms_lie() {
     int foreseen = 0;
     for (int call = 0; call < 2000; ++call) {
       const std::size_t bytes = random() % (2 * upper);
-      const bool may_connect = first_use.note(Signature(Comm::Route::kAllReduce), bytes);
+      const bool may_connect = first_use.note(Usage(Comm::Route::kAllReduce), bytes);
       const bool connects = connected.insert((bytes >= lower) + (bytes >= upper)).second;
       EXPECT(may_connect || !connects);
       foreseen += may_connect;

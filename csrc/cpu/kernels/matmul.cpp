@@ -1,5 +1,5 @@
-// The weight is cut into a few runs of rows, which are read side by side: one core gets half as
-// much again from several sequential streams as from one. A tile is a row of each run, and meets a
+// The weight is cut into a few runs of rows, which are read side by side: one core reads 1.5 times
+// as fast from several sequential streams as from one. A tile is a row of each run, and meets a
 // group of x's rows in registers. The tiles of a panel share each block of x while it is in L1.
 #include "cpu/kernels/matmul.h"
 
@@ -16,8 +16,8 @@ constexpr int kBlockBytes = 16384;
 static_assert(kStep % kPair == 0 && kStep <= kPackPadding);
 
 // With so few rows of x that memory is the limit, each run is read strictly in order. That is left
-// to the hardware's prefetcher, since asking as well is a tenth slower on Zen 3. On Zen 4, which
-// the bf16 dot product selects, asking is faster. The count of runs is odd because streams that lie
+// to the hardware's prefetcher, since prefetching too is a tenth slower on Zen 3. On Zen 4, which
+// the bf16 dot product selects, it is faster. The count of runs is odd because streams that lie
 // a large power of two apart slow each other down.
 struct MemoryBound {
   static constexpr int kRuns = 5, kTiles = 1, kGroup = 2, kBytesAhead = 2048;

@@ -2,6 +2,7 @@
 #include "cpu/kernels/exp.h"
 #include "cpu/kernels/streaming.h"
 #include "cpu/matmul.h"
+#include "cpu/reduce.h"
 #include "cpu/scratch.h"
 
 namespace tpcomm::cpu {
@@ -13,19 +14,6 @@ using std::int64_t;
 constexpr int64_t kBlockRows = 96;
 
 thread_local Scratch normed_rows, products;
-
-template <class T>
-void rms_norm(const T* x, const T* scale, float eps, int64_t k, T* out) {
-  Vec squares{};
-  for_each_vector(k, [&](int64_t at, int count) {
-    const Vec value = load(x + at, count);
-    squares += value * value;
-  });
-  const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / k + eps);
-  for_each_vector(k, [&](int64_t at, int count) {
-    store(out + at, load(x + at, count) * inverse * load(scale + at, count), count);
-  });
-}
 
 template <class T>
 void finish_row(const float* product, const T* bias, bool gated, int64_t width, T* out) {
@@ -54,7 +42,7 @@ void norm_linear<kIsa>(const NormLinear& op, int threads) {
       T* normed = normed_rows.get<T>(rows * k);
       float* product = products.get<float>(rows * n);
       for (int64_t row = 0; op.scale && row < rows; ++row) {
-        rms_norm(x + row * k, static_cast<const T*>(op.scale), op.eps, k, normed + row * k);
+        normalize_row<kIsa>(x + row * k, op.scale, op.eps, normed + row * k, k, op.dtype);
       }
       matmul_f32(op.scale ? normed : x, op.weight, 0, n, product, op.dtype, rows, threads);
       for (int64_t row = 0; row < rows; ++row) {

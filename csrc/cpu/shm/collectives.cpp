@@ -15,20 +15,14 @@ namespace {
 // Where each rank's block lies in a tensor that holds them one after another.
 class Blocks {
  public:
-  Blocks(const Team& team, const Tensor& whole, const Counts& lengths, std::int64_t unit = 1) {
+  Blocks(const Team& team, const Tensor& whole, const Counts& counts) {
     require_contiguous(whole, "the whole tensor");
-    require(lengths.size() == std::size_t(team.size()), "expected a size for each rank");
-    std::int64_t left = whole.numel();
+    require_counts(counts, team.size(), whole);
     start_[0] = 0;
     for (int rank = 0; rank < team.size(); ++rank) {
-      std::int64_t count;
-      require(!__builtin_mul_overflow(lengths[rank], unit, &count) && count >= 0 && count <= left,
-              "the sizes do not fit ", whole);
-      left -= count;
-      start_[rank + 1] = start_[rank] + count * size_of(whole.dtype);
+      start_[rank + 1] = start_[rank] + counts[rank] * size_of(whole.dtype);
       largest_ = std::max(largest_, bytes(rank));
     }
-    require(left == 0, "the sizes do not fill ", whole);
   }
 
   std::size_t largest() const { return largest_; }
@@ -46,21 +40,9 @@ class Blocks {
   std::size_t start_[kMaxRanks + 1], largest_ = 0;
 };
 
-Call signature(const Team& team, Kind kind, DType dtype, const Parts& parts) {
-  const int ndim = parts.shape.size();
-  require(parts.shape.size() <= kMaxDims && parts.dim >= 0 && parts.dim < ndim,
-          "dim is out of range");
-  require(parts.sizes.size() == std::size_t(team.size()), "expected a size for each rank");
-  return Call(kind).on(dtype, parts);
-}
-
-// Checks that `whole` and `part` are as large as the signature, which the ranks compare, says.
+// Checks that `whole` and `part` are as large as `parts`, which the ranks compare, says.
 Blocks blocks_of(const Team& team, const Tensor& whole, const Tensor& part, const Parts& parts) {
-  std::uint64_t unit = 1;
-  for (int dim = 0; dim < int(parts.shape.size()); ++dim) {
-    if (dim != parts.dim) unit *= parts.shape[dim];
-  }
-  const Blocks blocks(team, whole, parts.sizes, unit);
+  const Blocks blocks(team, whole, parts.counts());
   require_like(part, "the part", whole.dtype, blocks.bytes(team.rank()) / size_of(whole.dtype));
   return blocks;
 }
@@ -126,10 +108,9 @@ void broadcast(Team& team, const Tensor& x, int root) {
 }
 
 void all_gather(Team& team, const Tensor& src, const Tensor& dst, const Parts& parts) {
-  const Call call = signature(team, Kind::kAllGather, src.dtype, parts);
   const Blocks blocks = blocks_of(team, dst, src, parts);
   require_apart(src, dst);
-  team.collective(call, [&] {
+  team.collective(Call(Kind::kAllGather).on(src.dtype, parts), [&] {
     const Delivery result(dst);
     const auto gather = into_blocks(result, blocks);
     if (const auto shared = locate(team, src, blocks.largest()); shared.count) {
@@ -143,12 +124,11 @@ void all_gather(Team& team, const Tensor& src, const Tensor& dst, const Parts& p
 
 void reduce_scatter(Team& team, const Tensor& src, const Tensor& dst, const Parts& parts,
                     ReduceOp op) {
-  const Call call = signature(team, Kind::kReduceScatter, src.dtype, parts).with(op);
   const Blocks blocks = blocks_of(team, src, dst, parts);
   require_apart(src, dst);
   require_reducible(src.dtype, op);
   const int own = team.rank();
-  team.collective(call, [&] {
+  team.collective(Call(Kind::kReduceScatter).on(src.dtype, parts).with(op), [&] {
     if (const auto shared = locate(team, src, src.nbytes()); shared.count) {
       reduce(readable(shared, blocks.start(own)), only(dst.bytes()), dst.nbytes(), src.dtype, op);
       return team.release_step();
@@ -179,7 +159,6 @@ std::shared_ptr<Region> allocate(Team& team, const Tensor& like) {
   struct sysinfo host = {};
   sysinfo(&host);
   const std::size_t room = (host.totalram + host.totalswap) * host.mem_unit / team.size();
-  require(like.ndim <= kMaxDims, "a tensor may have ", kMaxDims, " dimensions");
   require(like.nbytes() <= room, like, " for each of ", team.size(),
           " ranks is more memory than this host has");
   const std::size_t page = 4 * kKiB, part_bytes = (like.nbytes() / page + 1) * page;
@@ -200,8 +179,8 @@ std::shared_ptr<Region> allocate(Team& team, const Tensor& like) {
     } catch (const CommError&) {
       failure = std::current_exception();
     }
-    team.step();  // everybody has used the ticket
-    team.step();  // if the ticket went with rank 0, that rank cannot have got here, and is named
+    team.step();  // every rank has used the ticket
+    team.step();  // if rank 0's death made the ticket fail, this step names that as the cause
     if (failure) std::rethrow_exception(failure);
     mapping->close_descriptor();
     region = team.regions().add(mapping, part_bytes, team.rank());

@@ -27,7 +27,7 @@ bool wait_for_message(Team& team, int src, double seconds);  // see Team::poll
 // A new region in which each rank has room for a tensor like `like`, whose data is not used.
 std::shared_ptr<Region> allocate(Team& team, const Tensor& like);
 
-// A barrier that also compares the signature of an operation carried out by the caller.
+// A barrier that also compares `call`, which the caller carries out itself.
 void agree(Team& team, const Call& call);
 
 }  // namespace tpcomm::shm

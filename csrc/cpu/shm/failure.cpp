@@ -48,14 +48,8 @@ void Team::record_exception(const Call& call) {
   }
   try {
     throw;
-  } catch (const MismatchError& error) {
-    fail(Failure::kMismatch, error.what());
-  } catch (const PeerLostError& error) {
-    fail(Failure::kPeerLost, error.what());
-  } catch (const CommTimeoutError& error) {
-    fail(Failure::kTimeout, error.what());
   } catch (const CommError& error) {
-    fail(Failure::kOther, error.what());
+    fail(error.failure(), error.what());
   } catch (const std::exception&) {
     fail(Failure::kPeerLost, concat(name(rank()), " was interrupted in ", call));
   }
@@ -75,8 +69,12 @@ bool Team::has_died(int peer) const {
 bool Team::is_ahead(int peer) const {
   require(peer >= 0 && peer < size_, peer, " is not a rank");
   const std::uint64_t theirs = state(peer).step.load();
-  return !reached(state(rank()).step.load(), theirs) ||
-         state(peer).status.load() != Status::kOpen || has_died(peer);
+  return !reached(state(rank()).step.load(), theirs);
+}
+
+bool Team::has_left(int peer) const {
+  require(peer >= 0 && peer < size_, peer, " is not a rank");
+  return state(peer).status.load() != Status::kOpen || has_died(peer);
 }
 
 RankStatus Team::caller(const Call& call) const { return {rank(), name(rank()), concat(call)}; }

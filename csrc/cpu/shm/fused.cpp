@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "cpu/matmul.h"
+#include "cpu/operands.h"
 #include "cpu/shm/steps.h"
 
 namespace tpcomm::shm {
@@ -74,7 +75,7 @@ void linear_all_reduce(Team& team, const Tensor& x, const Weight& weight,
                     rows = n ? out.numel() / n : 0;
   require(rows >= 1 && rows <= cpu::kMaxFewRows, "expected 1 to ", cpu::kMaxFewRows, " rows");
   require_like(x, "x", out.dtype, rows * k);
-  require(threads >= 1 && threads <= 4096, "cannot run on ", threads, " threads");
+  cpu::require_threads(threads);
 
   team.collective(Call(Kind::kLinearAllReduce).on(out), [&] {
     const std::size_t panels_per_slot = kSlotBytes / sizeof(float) / rows / kPanelRows;

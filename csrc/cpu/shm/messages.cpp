@@ -12,7 +12,7 @@ Mailbox& mailbox(const Team& team, int src, int dst) {
   return *reinterpret_cast<Mailbox*>(team.at(team.layout().mailbox(src, dst)));
 }
 
-Call signature(const Team& team, Kind kind, const Tensor& x, int peer, int tag) {
+Call message(const Team& team, Kind kind, const Tensor& x, int peer, int tag) {
   require_contiguous(x, "x");
   require(peer >= 0 && peer < team.size() && peer != team.rank(), peer, " is not another rank");
   return Call(kind).on(x).with_rank(peer).with_tag(tag);
@@ -21,7 +21,7 @@ Call signature(const Team& team, Kind kind, const Tensor& x, int peer, int tag) 
 }  // namespace
 
 void send(Team& team, const Tensor& x, int dst, int tag) {
-  const Call sending = signature(team, Kind::kSend, x, dst, tag);
+  const Call sending = message(team, Kind::kSend, x, dst, tag);
   const Layout& layout = team.layout();
   Mailbox& box = mailbox(team, team.rank(), dst);
   team.message(sending, dst, true, [&](const Call& call) {
@@ -43,7 +43,7 @@ bool wait_for_message(Team& team, int src, double seconds) {
 }
 
 void recv(Team& team, const Tensor& x, int src, int tag) {
-  const Call receiving = signature(team, Kind::kRecv, x, src, tag);
+  const Call receiving = message(team, Kind::kRecv, x, src, tag);
   const Layout& layout = team.layout();
   Mailbox& box = mailbox(team, src, team.rank());
   team.message(receiving, src, false, [&](const Call& call) {

@@ -5,9 +5,9 @@
 
 namespace tpcomm::shm {
 
-// Nothing comes back from a broadcast, so its readers' caches hold the slot's lines. Taking those
-// from a far core costs three times as much as writing past the caches, and from a near core less.
-// Threads move, so both ways are timed now and then. The readers need not know which was used.
+// After a broadcast, the slot's lines lie in its readers' caches. A cached store must take them
+// back, which costs three times a streaming store if the reader's core is far, and less than one if
+// it is near. Threads move, so both kinds are timed now and then. Readers need not know which ran.
 class Stager {
  public:
   void stage(std::byte* slot, const std::byte* source, std::size_t bytes) {

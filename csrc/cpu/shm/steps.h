@@ -1,6 +1,6 @@
 // The patterns of steps that collectives and fused operations are built from. Each runs inside
-// Team::collective, and which one runs depends only on facts that the signature covers or that the
-// ranks have exchanged.
+// Team::collective, and which one runs depends only on facts that the call's digest covers or that
+// the ranks have exchanged.
 #pragma once
 
 #include <algorithm>
@@ -96,7 +96,7 @@ inline cpu::Sources readable(const cpu::Targets& buffers, std::size_t offset = 0
 }
 
 // Calls body(offset, length) for each chunk of `bytes`, and once if there are none: every call
-// takes a step, which checks its signature.
+// takes a step, which compares its digest.
 template <class Body>
 void for_each_chunk(std::size_t bytes, std::size_t chunk, Body&& body) {
   std::size_t offset = 0;

@@ -19,7 +19,7 @@ namespace {
 // lets a peer on the same core run. Beyond that, the 50 us it takes to wake up no longer matter.
 constexpr int kSpins = 400;
 constexpr double kYieldSeconds = 2e-3;
-constexpr double kUnyieldingSeconds = 1e-4;  // of spinning in their place, while yields are slow
+constexpr double kUnyieldingSeconds = 1e-4;  // of spinning instead, while yields are slow
 
 void relax() {
 #if defined(__x86_64__)
@@ -76,11 +76,11 @@ void Team::step(const Place& place) {
         {call(), 0, size_, [&](int rank) { return !reached(state(rank).step.load(), step_); }});
     break;
   }
-  if (announced_) return;
+  if (compared_) return;
   for (int peer = 0; peer < size_; ++peer) {
     if (state(peer).digest[parity] != call().digest()) report_mismatch();
   }
-  announced_ = true;
+  compared_ = true;
 }
 
 void Team::release_step() {

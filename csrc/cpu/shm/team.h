@@ -73,7 +73,7 @@ class Team {
   template <class Body>
   void collective(const Call& call, Body&& body) {
     exclusively(collectives_, call, [&] {
-      announced_ = false;
+      compared_ = false;
       body();
     });
   }
@@ -84,14 +84,14 @@ class Team {
   const Place& place(int rank) const { return state(rank).place[step_ & 1]; }
   const Call& call() const { return collectives_.call; }
 
-  // The first step of a call also compares the ranks' signatures.
+  // The first step of a call also compares the ranks' digests.
   void step(const Place& place = {});
 
-  // The tray that this rank holds, of those that it shares with `peer`, and the step that swaps
-  // all.
+  // Of the two trays that this rank shares with `peer`, the one that it holds.
   std::byte* tray(int peer) const {
     return at(swapped_ ? layout_.tray(peer, rank()) : layout_.tray(rank(), peer));
   }
+  // A step at which all trays change hands.
   void swap_trays() {
     step();
     swapped_ = !swapped_;
@@ -122,7 +122,8 @@ class Team {
 
   void fail(Failure failure, const std::string& reason) { fail(failure, reason, rank()); }
   void close();
-  bool is_ahead(int peer) const;  // it has ended, or has taken a step that this rank has not
+  bool is_ahead(int peer) const;  // it has taken a step that this rank has not
+  bool has_left(int peer) const;  // it has closed, failed or died
   void require_open() const;      // throws if this rank has failed or closed
 
  private:
@@ -183,7 +184,7 @@ class Team {
   // Owned by the thread that is in a collective.
   Regions regions_;
   std::uint64_t step_ = kFirstCount;
-  bool announced_ = false, swapped_ = false;
+  bool compared_ = false, swapped_ = false;
 
   Sequence collectives_, messages_[2][kMaxRanks];
   std::mutex ending_;  // lets one thread write the status and its reason

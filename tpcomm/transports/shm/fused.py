@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tpcomm._C import shm
+from tpcomm._C.kernels import MAX_ROWS
 from tpcomm._C.replay import CallList
 from tpcomm.kernels import Weight, cpu, linear
 from tpcomm.transports.fused import Fused
@@ -28,7 +29,7 @@ class ShmFused(Fused):
         rows = math.prod(leading)
         if x.dtype not in _KERNEL_DTYPES or rows * columns == 0:
             return None
-        if rows > shm.MAX_FEW_ROWS or weight.format not in cpu.FORMATS:
+        if rows > MAX_ROWS or weight.format not in cpu.FORMATS:
             out = linear(x, weight)
             self._team.all_reduce_add(out, bias, residual, out)
             return out
@@ -48,7 +49,7 @@ class ShmFused(Fused):
         residual: Tensor | None,
         out: Tensor,
     ) -> bool:
-        few_rows = 0 < out.numel() <= shm.MAX_FEW_ROWS * out.shape[-1]
+        few_rows = 0 < out.numel() <= MAX_ROWS * out.shape[-1]
         if not (few_rows and x.dtype in _KERNEL_DTYPES):
             return False
         return calls.linear_all_reduce(self._team, x, weight, bias, residual, out)

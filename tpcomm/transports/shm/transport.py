@@ -104,7 +104,9 @@ class ShmTransport(Transport):
 
     def ranks_ahead(self) -> set[int]:
         team = self._team
-        return set() if isinstance(team, _Closed) else set(filter(team.is_ahead, range(self.size)))
+        if isinstance(team, _Closed):
+            return set()
+        return {peer for peer in range(self.size) if team.is_ahead(peer) or team.has_left(peer)}
 
     def agree(self, call: Call) -> None:
         """A barrier at which the ranks compare `call`."""
