@@ -75,6 +75,15 @@ def test_a_tied_weight_that_is_stored_twice(ranks, tmp_path, offset):
     assert_loads_alike(ranks, 2, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["bert", *(pytest.param(each, marks=pytest.mark.slow) for each in ("roberta", "electra"))],
+)
+def test_a_tied_head_with_a_bias(ranks, tmp_path, kind):
+    tiny_model(kind, "AutoModelForMaskedLM", num_hidden_layers=2).save_pretrained(tmp_path)
+    assert_loads_alike(ranks, 2, tmp_path)
+
+
 def test_what_it_saves_loads_again(ranks, tmp_path):
     whole = tiny_model("mixtral")
     whole.generation_config.max_new_tokens = 7

@@ -183,8 +183,20 @@ def loading_steps_replaced(
         _replaced(modeling_utils, "get_hf_quantizer", no_quantizer),
         _replaced(modeling_utils, "cached_file", fetch),
         _replaced(modeling_utils.PreTrainedModel, "_load_pretrained_model", load),
+        _replaced(modeling_utils.PreTrainedModel, "_adjust_bias", _pad_only_a_short_bias),
     ):
         yield
+
+
+def _pad_only_a_short_bias(pad: Callable, model: Any, head: nn.Module, *args: Any) -> None:
+    """Tying pads a head's bias even by no rows, and the copy would count as a changed weight."""
+    bias = getattr(head, "bias", None)
+    if not isinstance(bias, Tensor):
+        return pad(model, head, *args)
+    before = bias.data
+    pad(model, head, *args)
+    if bias.shape == before.shape:
+        bias.data = before
 
 
 @contextmanager
@@ -198,7 +210,7 @@ def _replaced(holder: Any, name: str, function: Callable[..., Any]) -> Iterator[
         chosen = partial(function, original) if threading.get_ident() == thread else original
         return chosen(*args, **kwargs)
 
-    setattr(holder, name, staticmethod(call) if isinstance(holder, type) else call)
+    setattr(holder, name, staticmethod(call) if isinstance(held, staticmethod) else call)
     try:
         yield
     finally:
