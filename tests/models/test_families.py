@@ -63,6 +63,8 @@ def test_a_layer_of_experts_makes_one_all_reduce(ranks, kind):
     [
         ("gpt2", "AutoModelForCausalLM", {}),
         ("bert", "AutoModelForMaskedLM", {}),
+        ("distilbert", "AutoModelForMaskedLM", {"hidden_dim": 80}),
+        ("modernbert", "AutoModelForMaskedLM", {}),
         ("vit", "AutoModelForImageClassification", {"image_size": 8, "patch_size": 4}),
     ],
 )

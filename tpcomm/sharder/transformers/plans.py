@@ -27,24 +27,29 @@ _COMMON = [
     ("q_proj k_proj v_proj", "o_proj"),
     ("q_proj k_proj v_proj", "out_proj"),
     ("q k v", "o"),
+    ("q_lin k_lin v_lin", "out_lin"),
     ("q_b_proj kv_b_proj", "o_proj"),
     ("self.query self.key self.value", "output.dense"),
     ("attention.query attention.key attention.value", "output.dense"),
     ("q_attn c_attn", "c_proj"),
     ("c_attn", "c_proj"),
+    ("Wqkv", "Wo"),
     ("gate_proj up_proj", "down_proj"),
     ("gate_up_proj", "down_proj"),
     ("up_proj", "down_proj"),
     ("c_fc", "c_proj"),
     ("fc1", "fc2"),
+    ("lin1", "lin2"),
+    ("Wi", "Wo"),
     ("wi_0 wi_1", "wo"),
     ("wi", "wo"),
     ("intermediate.dense", "output.dense"),
 ]
-_QUERIES = ("q_proj", "query", "q")
-_KEYS = ("k_proj", "key", "k")
-_KEYS_AND_VALUES = (*_KEYS, "v_proj", "value", "v")
-_FUSED_QKV = ("qkv_proj", "c_attn")
+_QUERIES = ("q_proj", "query", "q", "q_lin")
+_KEYS = ("k_proj", "key", "k", "k_lin")
+_KEYS_AND_VALUES = (*_KEYS, "v_proj", "value", "v", "v_lin")
+_FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv")
+_FUSED_GATE_UP = ("gate_up_proj", "Wi")
 _ONLY_IN_ATTENTION = (*_QUERIES, *_FUSED_QKV, "kv_b_proj", "query_key_value")
 
 _COLUMNS = ("colwise", "unit_colwise", "packed_colwise")
@@ -194,7 +199,7 @@ class Draft:
         unit = self._mlp_unit if units >= self._comm.size and not rest else 1
         styles = {dotted(path, row): Style("row", unit=unit)}
         for name in (dotted(path, column) for column in columns):
-            packed = name.endswith("gate_up_proj") or self.plan[name] == "packed_colwise"
+            packed = name.endswith(_FUSED_GATE_UP) or self.plan[name] == "packed_colwise"
             styles[name] = Style("column", unit=unit, **({"parts": 2} if packed else {}))
         module = self._by_name[path]
         others = [
