@@ -51,6 +51,7 @@ def test_gradients_saving_and_merging(ranks, tmp_path, case, first, size):
         else:  # rank 0's seed counts
             model = with_lora(tpcomm.parallelize(make(), verify=False), 1 + comm.rank, **options)
         loss = assert_same_step(model.eval(), whole.eval(), comm.rank)
+        assert model.get_nb_trainable_parameters() == whole.get_nb_trainable_parameters()
 
         model.save_pretrained(tmp_path)
         for base in make(), tpcomm.parallelize(make(), verify=False):

@@ -35,7 +35,7 @@ from tpcomm.nn.surgery import cut_, gathered
 from tpcomm.sharder import attention
 from tpcomm.sharder.plan import Sharding
 from tpcomm.sharder.styles import Plan, Style
-from tpcomm.sharder.transformers.methods import wrap_saving
+from tpcomm.sharder.transformers.methods import num_parameters, wrap_saving
 from tpcomm.sharder.transformers.overriding import replaced
 from tpcomm.torch_private import hook_table
 
@@ -85,12 +85,17 @@ def wrap_owner(owner: Any, model: nn.Module) -> None:
     if isinstance(owner, PeftModel) and isinstance(model, LoraModel):
         wrap_saving(owner, adapter_state, comm)
         vars(owner)["save_pretrained"] = partial(_save_converted, owner, owner.save_pretrained)
+        vars(owner)["get_nb_trainable_parameters"] = partial(_trainable_and_all, owner)
     elif type(owner) is LoraModel:
         vars(owner)["inject_adapter"] = partial(_inject, owner, comm)
         vars(owner)["_create_and_replace"] = partial(_create_adapter, owner)
     else:
         method = owner.peft_type.value if isinstance(owner, PeftModel) else type(owner).__name__
         raise ValueError(f"{_ONLY_LORA}, not {method}")
+
+
+def _trainable_and_all(model: PeftModel) -> tuple[int, int]:
+    return num_parameters(model, only_trainable=True), num_parameters(model)
 
 
 def _inject(

@@ -40,7 +40,7 @@ def wrap_methods(model: Any, sampling: SharedSampling, fast: bool, comm: Communi
     model.get_output_embeddings = partial(announced_head, model.get_output_embeddings)
     if hasattr(model, "should_save_on_this_rank"):
         model.should_save_on_this_rank = partial(_writes, model.should_save_on_this_rank, comm)
-    model.num_parameters = partial(_count, model)
+    model.num_parameters = partial(num_parameters, model)
     model.resize_token_embeddings = partial(_resize, model, model.resize_token_embeddings, comm)
     if hasattr(model, "generate"):
         model.generate = partial(_generate, model, model.generate, sampling, fast, comm)
@@ -61,8 +61,10 @@ def wrap_saving(model: Any, gather: Callable[..., dict[str, Tensor]], comm: Comm
     vars(model)["save_pretrained"] = partial(_save, model, model.save_pretrained, gather, comm)
 
 
-def _count(model: Any, /, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    """`num_parameters` of the unsharded model."""
+def num_parameters(
+    model: Any, /, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """transformers' method of this name, for the unsharded model."""
     records = layouts(model)
     tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
     return sum(
