@@ -63,6 +63,20 @@ def test_a_damaged_tokenizer_is_named(tmp_path, text):
         files.read_tokenizer(tmp_path)
 
 
+@pytest.mark.parametrize("load", [Llama.from_pretrained, tpcomm.from_pretrained])
+def test_a_runs_folder_or_checkpoint_is_told_from_its_model(ranks, tmp_path, load):
+    write_checkpoint(tmp_path / "model")
+
+    def body(comm):
+        tpcomm.save(tmp_path / "step-1", torch.nn.Linear(2, 2))
+        with pytest.raises(FileNotFoundError, match=re.escape(f"model in {tmp_path / 'model'}")):
+            load(tmp_path)
+        with pytest.raises(FileNotFoundError, match="checkpoint for tpcomm"):
+            load(tmp_path / "step-1")
+
+    ranks.run(1, body)
+
+
 def test_fp8_blocks_are_128_wide_unless_the_config_says(tmp_path):
     values, scales = torch.randn(192, 192).to(torch.float8_e4m3fn), torch.rand(2, 2)
     write_checkpoint(tmp_path, quantization_config={"quant_method": "fp8"})

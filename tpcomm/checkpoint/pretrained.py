@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
+from tpcomm.checkpoint import manifest
 from tpcomm.checkpoint.hub import download
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -105,6 +106,15 @@ def pickle_refusal(source: str) -> FileNotFoundError:
         f"Convert them with `python -c '{program}' {shlex.quote(source)} NEW_FOLDER`, and copy the "
         "tokenizer's files there"
     )
+
+
+def missing_config(folder: Path, advice: str = "") -> FileNotFoundError:
+    """The error for a folder that is no model. `advice` is for one that shows nothing better."""
+    if inner := sorted(folder.glob("*/config.json")):
+        advice = f"There is a model in {inner[0].parent}"
+    elif (folder / manifest.NAME).exists():
+        advice = "This is a checkpoint for tpcomm.load, or for tpcomm finetune --resume"
+    return FileNotFoundError(f"{folder / 'config.json'} is missing. {advice}".removesuffix(". "))
 
 
 def existing(path: Path) -> Path:

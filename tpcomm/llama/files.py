@@ -61,11 +61,9 @@ def read_config(path: Path) -> LlamaConfig:
             f"{adapter} is an adapter's, which Llama does not apply: merge it with peft's "
             "merge_and_unload, or use tpcomm.from_pretrained"
         )
-    if not (path / "config.json").exists() and not any(path.glob("*.safetensors*")):
-        raise FileNotFoundError(
-            f"{path / 'config.json'} is missing. To read a GGUF file there, name it with "
-            "gguf_file= or --gguf-file"
-        )
+    if not (path / "config.json").exists():
+        gguf = "To read a GGUF file there, name it with gguf_file= or --gguf-file"
+        raise pretrained.missing_config(path, "" if any(path.glob("*.safetensors*")) else gguf)
     config = read_json(path / "config.json", MAX_CONFIG_BYTES)
     check_quantization(config.pop("quantization_config", None))
     generation = path / "generation_config.json"

@@ -13,7 +13,7 @@ from transformers.utils import find_adapter_config_file, is_peft_available
 
 from tpcomm.agreement import require_same, together
 from tpcomm.checkpoint import filling, hub
-from tpcomm.checkpoint.pretrained import is_gguf_path, read_json, weight_files
+from tpcomm.checkpoint.pretrained import is_gguf_path, missing_config, read_json, weight_files
 from tpcomm.checkpoint.safetensors_files import read_safetensors
 from tpcomm.checkpoint.sources import Source
 from tpcomm.communicator import Communicator
@@ -166,9 +166,7 @@ def _named_class(name: str, hub_options: dict[str, Any], keywords: dict[str, Any
     if isinstance(given, transformers.PreTrainedConfig):
         config = given.to_dict()
     elif not (config := transformers.PreTrainedConfig.get_config_dict(given, **hub_options)[0]):
-        raise FileNotFoundError(
-            f"{Path(given, hub_options.get('subfolder', ''))}/config.json is missing"
-        )
+        raise missing_config(Path(given, hub_options.get("subfolder", "")))
     named = (config.get("architectures") or ["AutoModelForCausalLM"])[0]
     is_remote = keywords["trust_remote_code"] and config.get("auto_map")
     if is_remote or not hasattr(transformers, named):
