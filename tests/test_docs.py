@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer.rich_utils
+from typer.testing import CliRunner
 
 import tpcomm
 from scripts import reference
 from tests.ranks import free_port, run_fresh
+from tpcomm.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -60,6 +63,18 @@ def test_every_public_docstring_explains_every_argument():
             if argument and not re.search(explained, value.__doc__, re.MULTILINE):
                 unexplained.append(f"{name}({argument})")
     assert unexplained == []
+
+
+def test_help_cuts_nothing_off_in_80_columns(monkeypatch):
+    def pages(command, *words):
+        yield CliRunner().invoke(app, [*words, "--help"]).output
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from pages(inner, *words, name)
+
+    monkeypatch.setattr(typer.rich_utils, "MAX_WIDTH", 80)
+    lines = "".join(pages(typer.main.get_command(app))).splitlines()
+    assert any("--activation-checkpointing" in line for line in lines)
+    assert [line for line in lines if "…" in line] == []
 
 
 def test_the_table_of_variables_has_all_of_tpcomms():

@@ -85,7 +85,7 @@ def command(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete an earlier run in DIR.")
     ] = False,
-    dtype: options.DType = None,
+    dtype: options.TrainingDType = None,
     steps: Annotated[int | None, _setting("Optimizer steps in all.", "one pass", min=1)] = None,
     batch_size: Annotated[
         int | None, _setting("Sequences a step, over all ranks.", "8", min=1, max=2**20)
@@ -109,7 +109,7 @@ def command(
     ] = None,
     columns: Annotated[
         str | None,
-        _setting("Such as prompt=question,completion=answer.", "the usual names", metavar="PAIRS"),
+        _setting("Such as prompt=q,completion=a.", "the usual names", metavar="PAIRS"),
     ] = None,
     long_rows: Annotated[
         str | None,
@@ -121,6 +121,7 @@ def command(
             "Memory and ranks",
             "Ranks that share a replica of the model.",
             min=1,
+            metavar="N",
             show_default="a host's",
         ),
     ] = None,
@@ -130,6 +131,7 @@ def command(
             "Memory and ranks",
             "Sequences that a replica runs at once.",
             min=1,
+            metavar="N",
             show_default="its share",
         ),
     ] = None,

@@ -61,7 +61,8 @@ def command(
         typer.Option(help="End a text before this string or special token. Repeatable."),
     ] = None,
     max_new_tokens: Annotated[
-        int, typer.Option(min=1, help="Fewer if the model stops or its context is full.")
+        int,
+        typer.Option(min=1, metavar="N", help="Fewer if the model stops or its context is full."),
     ] = 128,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     top_p: Annotated[

@@ -80,6 +80,16 @@ DType = Annotated[
     torch.dtype | None,
     typer.Option("--dtype", parser=_parse_dtype, metavar="DTYPE", help=f"{', '.join(_DTYPES)}."),
 ]
+TrainingDType = Annotated[
+    torch.dtype | None,
+    typer.Option(
+        "--dtype",
+        parser=_parse_dtype,
+        metavar="DTYPE",
+        help="fp32, or bf16 with fp32 master weights.",
+        show_default="fp32",
+    ),
+]
 Quantize = Annotated[
     str | None,
     typer.Option(

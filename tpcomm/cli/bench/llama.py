@@ -19,7 +19,7 @@ def prepare(
     model: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="A hub name or a folder.", show_default=options.DEFAULT_MODEL
+            metavar="NAME", help="A hub name or a folder.", show_default="that of generate"
         ),
     ] = None,
     revision: options.Revision = None,

@@ -13,7 +13,12 @@ from tpcomm.communicator import Communicator
 
 
 def prepare(
-    model: options.Model = options.DEFAULT_MODEL,
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="A hub name or a folder.", show_default="that of generate"
+        ),
+    ] = options.DEFAULT_MODEL,
     batch_size: Annotated[
         int, typer.Option(min=1, max=2**20, help="Sequences a step, over all ranks.")
     ] = 2,
@@ -24,10 +29,10 @@ def prepare(
             min=1, show_default="a host's", help="Ranks that share a replica of the model."
         ),
     ] = None,
-    dtype: options.DType = None,
+    dtype: options.TrainingDType = None,
     seconds: Seconds = 10.0,
 ) -> Measure:
-    """Time a fine-tuning step and find its peak memory, by default in float32.
+    """Time a fine-tuning step and find its peak memory.
 
     A contender is timed only if its loss after one update agrees with tpcomm's.
     All must fit in memory together. A peak is what the process held before the
