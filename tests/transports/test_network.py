@@ -1,6 +1,8 @@
 """What is particular to gloo, MPI and the hierarchy: chunks, trees, stripes and agents."""
 
 import functools
+import itertools
+import math
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ import tpcomm
 from tests.ranks import run_fresh
 from tests.transports import backends
 from tests.transports.mpi_pool import require_mpi
+from tpcomm.transports.calls import Call
 from tpcomm.transports.network import transport as network
 
 SETUPS = [
@@ -77,6 +80,37 @@ def test_checked_calls_and_their_splits_give_the_same_results(ranks, backend):
                 check_every_collective(part, 7, torch.float32)
 
     backends.run(ranks, backend, 4, body, check=True)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "hierarchical", "mpi"])
+@pytest.mark.parametrize("known", [0, 1, 2])
+def test_calls_whose_digests_end_alike_are_told_apart(ranks, backend, known):
+    """Two shapes of one size whose digests are equal modulo the number of tags."""
+
+    def body(comm):
+        comm._transport._link.largest_tag = 32767  # the least that MPI promises
+        span, seen = (32767 - 3) // 2, {}
+        for shape in itertools.product([1, 2, 4], repeat=8):
+            call = Call("all_reduce", torch.float32, shape, "sum")
+            if (other := seen.setdefault((call.digest % span, math.prod(shape)), shape)) != shape:
+                break
+        assert other != shape
+        for each in (shape, other)[:known]:
+            comm.all_reduce_(torch.ones(each))
+        with pytest.raises(tpcomm.MismatchError, match="different calls"):
+            comm.all_reduce_(torch.ones(shape if comm.rank else other))
+
+    backends.run(ranks, backend, 2, body)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "hierarchical"])
+def test_calls_may_outnumber_those_that_are_remembered(ranks, backend):
+    def body(comm):
+        with mock.patch.object(network, "KNOWN_CALLS", 2):
+            for count in 1, 7, 1, 3, 7:
+                check_every_collective(comm, count, torch.float32)
+
+    backends.run(ranks, backend, 3, body)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "hierarchical"])

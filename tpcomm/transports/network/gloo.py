@@ -100,12 +100,12 @@ class GlooLink(Link):
     def transfer(
         self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
-        gloo = self._gloo
+        gloo, tag = self._gloo, self.tag(label)
         if gloo is None:
             raise LinkError("the link is closed")
         try:
-            works = [gloo.recv([x], peer, self.tag(label, x.nbytes)) for peer, x in receives]
-            works += [gloo.send([x], peer, self.tag(label, x.nbytes)) for peer, x in sends]
+            works = [gloo.recv([x], peer, tag) for peer, x in receives]
+            works += [gloo.send([x], peer, tag) for peer, x in sends]
         except RuntimeError as error:
             raise LinkError(f"gloo says: {error}") from None
         self._interruptibly(lambda: [work.wait(_NEVER) for work in works], check)

@@ -44,21 +44,21 @@ class Link(ABC):
 
     largest_tag: int
 
-    def tag(self, label: int | None, nbytes: int) -> int:
-        """A message fits only a receive of its label and size, unless two tags collide.
+    def tag(self, label: int | None) -> int:
+        """Labels share a tag only if they are an even number apart, as large as the tags' range.
 
-        Labels that differ in their lowest bit never share a tag. None labels a signal.
+        None labels a signal.
         """
         if label is None:
             return SIGNAL_TAG
         span = (self.largest_tag - _FIRST_DATA_TAG) & ~1
-        return _FIRST_DATA_TAG + (label + 2 * 0x9E3779B1 * nbytes) % span
+        return _FIRST_DATA_TAG + label % span
 
     @abstractmethod
     def transfer(
         self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
-        """Move all the messages at once, each with the `tag` of `label` and its size.
+        """Move all the messages at once, with the `tag` of `label`.
 
         While it waits it answers Ctrl-C, and calls `check` about every `POLL_SECONDS`. If it
         raises, the link is good for notes only, and memory is safe from it only after `close`.

@@ -57,12 +57,11 @@ class MpiLink(Link):
     def transfer(
         self, sends: Messages, receives: Messages, label: int | None, check: Callable[[], None]
     ) -> None:
-        pieces, at = [], self._mpi.buffer.fromaddress
+        pieces, at, tag = [], self._mpi.buffer.fromaddress, self.tag(label)
         try:
             for start, messages in (self._comm.Irecv, receives), (self._comm.Isend, sends):
                 for peer, x in messages:
                     address, nbytes = x.data_ptr(), x.nbytes
-                    tag = self.tag(label, nbytes)
                     is_short = nbytes <= _MOST_EAGER_PIECES * _EAGER_BYTES
                     step = _EAGER_BYTES if is_short else PIECE_BYTES
                     for offset in range(0, nbytes, step):

@@ -4,15 +4,17 @@ The libraries' own reductions round 16-bit floats at every step or lack them, lo
 max, and do not say whom they wait for. So the libraries only move bytes, each part straight to
 the rank that reduces it.
 
-A message's tag is a hash of its call's description and number, and of its size. So ranks that make
-different calls move no data, at no cost to those that agree. They wait, and after a moment ask
-each other which call they are in. A send may end although no receive has its tag, so in a
-collective every rank also receives, if only a byte.
+A tag is too short for a call's digest. So the first time that a queue has a call of some digest,
+the ranks compare it in full, and all give it the next free index. A message's label holds that
+index and the call's number. So ranks that make different calls move no data, at no further cost to
+those that agree. They wait, and after a moment ask each other which call they are in. A send may
+end although no receive has its tag, so in a collective every rank also receives, if only a byte.
 """
 
 import threading
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -37,7 +39,9 @@ from tpcomm.transports.recoding import for_sums_that_wrap
 CHUNK_BYTES = 16 << 20  # reductions go chunk by chunk, which bounds their scratch memory
 ONE_ROUND_BYTES = 128 << 10  # up to here, sending everything to everyone beats two rounds
 KEPT_BYTES = 256 << 10  # scratch memory from here up is kept: malloc would map it anew each time
-_RECORD_BYTES = 256  # under `check`: a call's digest, then as much of its text as fits
+KNOWN_CALLS = 1023  # digests with an index, in each queue. With one more, all are forgotten
+_COMPARING = 0  # the index of the messages that compare a call
+_RECORD_BYTES = 256  # such a message: the call's digest, then as much of its text as fits
 _FIRST_QUESTION_SECONDS = 0.2  # a call that has waited so long asks; then at twice that, and so on
 _LIVENESS_SECONDS = 1.0  # between looks at a silent sender, each of which costs gloo some memory
 
@@ -59,6 +63,7 @@ class NetworkTransport(Transport):
         self._detector = FailureDetector(group, link)
         self._callers: dict[QueueKey, object] = {}  # taken in one step, so by one thread only
         self._active: dict[QueueKey, Entry] = {}
+        self._indices: dict[QueueKey, dict[int, int]] = defaultdict(dict)  # by digest
         self._intrusion: CommError | None = None  # a second caller came while the first was inside
         self._signal = torch.ones(1, dtype=torch.uint8, device="cpu")  # goes ahead of each send
         self._announced: set[int] = set()  # peers whose signal was taken, but not their message
@@ -226,6 +231,8 @@ class NetworkTransport(Transport):
                 self._compare(entry)
             if queue is None:
                 self._begin_collective(call)
+            if queue is None or self._uses_signals(queue[1]):
+                self._index(entry, call.digest)
             yield
             if queue is not None:
                 self._end_message(entry, *queue)
@@ -245,9 +252,10 @@ class NetworkTransport(Transport):
         try:
             if self._detector.alarm or self._intrusion:
                 raise _Hopeless
-            sends, label = [(peer, x) for peer, _ in plan.receives], plan.digest + entry.number
+            label = _label(entry, self._index(entry, plan.digest))
+            sends = [(peer, x) for peer, _ in plan.receives]
             check = self._checker(entry, sends, plan.receives)
-            self._link.transfer(sends, plan.receives, 2 * label, check)
+            self._link.transfer(sends, plan.receives, label, check)
             plan.sum_into(out, x)
             if self._intrusion:
                 raise _Hopeless
@@ -297,20 +305,31 @@ class NetworkTransport(Transport):
         self._kept.clear()
         self.shortcuts = NO_SHORTCUTS
 
+    def _index(self, entry: Entry, digest: int) -> int:
+        """That of the call's `digest`. The ranks' tables stay equal, as they compare each entry."""
+        indices = self._indices[entry.queue]
+        if digest not in indices:
+            if not self.capabilities.compares_calls:
+                self._compare(entry)
+            if len(indices) == KNOWN_CALLS:
+                indices.clear()
+            indices[digest] = len(indices) + 1
+        return indices[digest]
+
     def _compare(self, entry: Entry) -> None:
-        """Under `check`, by messages whose labels are the same whatever the call.
+        """By messages whose labels are the same whatever the call.
 
         Of a message, only the receiver learns that it differs.
         """
         record = f"{entry.call.digest} {entry}".encode()[:_RECORD_BYTES].ljust(_RECORD_BYTES)
         mine = torch.frombuffer(bytearray(record), dtype=torch.uint8)
         if entry.queue is None:
-            records = dict(enumerate(self._stacked(mine, label=0)))
+            records = dict(enumerate(self._stacked(mine, index=_COMPARING)))
         elif entry.queue[0] == "send":
-            return self._transfer([(entry.queue[1], mine)], [], entry.queue, label=0)
+            return self._transfer([(entry.queue[1], mine)], [], entry.queue, index=_COMPARING)
         else:
             records = {self.rank: mine, entry.queue[1]: torch.empty_like(mine)}
-            self._transfer([], list(records.items()), entry.queue, label=0)
+            self._transfer([], list(records.items()), entry.queue, index=_COMPARING)
         calls = {r: bytes(x.numpy()).decode().rstrip().split(" ", 1) for r, x in records.items()}
         if len({digest for digest, _ in calls.values()}) > 1:
             raise mismatch(self.group, {rank: text for rank, (_, text) in calls.items()})
@@ -322,11 +341,11 @@ class NetworkTransport(Transport):
             call = str(self._active[None])
             raise miscount(self.group, call, src, int(sends[src, dst]), dst, int(expects[dst, src]))
 
-    def _stacked(self, mine: Tensor, label: int | None = None) -> Tensor:
+    def _stacked(self, mine: Tensor, index: int | None = None) -> Tensor:
         """Every rank's tensor, stacked in rank order."""
         stacked = mine.expand(self.size, *mine.shape).clone()
         sends = [(peer, mine) for peer in self._everyone]
-        self._transfer(sends, list(enumerate(stacked)), label=label)
+        self._transfer(sends, list(enumerate(stacked)), index=index)
         return stacked
 
     def _scratch(self, use: str, count: int, dtype: torch.dtype) -> Tensor:
@@ -341,7 +360,7 @@ class NetworkTransport(Transport):
         return memory[:nbytes].view(dtype)
 
     def _transfer(
-        self, sends: Messages, receives: Messages, queue: QueueKey = None, label: int | None = None
+        self, sends: Messages, receives: Messages, queue: QueueKey = None, index: int | None = None
     ) -> None:
         """Messages to this rank itself are left out. A byte goes in place of an empty one."""
         rank, entry = self.rank, self._active[queue]
@@ -349,9 +368,7 @@ class NetworkTransport(Transport):
         receives = [(peer, _never_empty(x)) for peer, x in receives if peer != rank]
         if not sends and not receives:
             return
-        label = entry.call.digest + entry.number if label is None else label
-        # The lowest bit keeps messages apart from the collective that may run beside them.
-        label = 2 * label + (queue is not None)
+        label = _label(entry, self._index(entry, entry.call.digest) if index is None else index)
         self._link.transfer(sends, receives, label, self._checker(entry, sends, receives))
 
     def _checker(self, entry: Entry, sends: Messages, receives: Messages) -> Callable[[], None]:
@@ -445,6 +462,11 @@ def chunks(*tensors: Tensor, share: int = 1) -> Iterator[Sequence[Tensor]]:
         return
     for start in range(0, longest, step):
         yield [x[start : start + step] for x in tensors]
+
+
+def _label(entry: Entry, index: int) -> int:
+    """The lowest bit keeps messages apart from the collective that may run beside them."""
+    return 2 * (entry.number * (KNOWN_CALLS + 1) + index) + (entry.queue is not None)
 
 
 def _never_empty(x: Tensor) -> Tensor:
