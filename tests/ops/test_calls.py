@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpcomm
 from tests.ops.cases import as_tuple, cases, draw, own
+from tests.transports import backends
+from tpcomm.kernels import Weight, quantized
 
 
 def widened(values):
@@ -43,6 +45,39 @@ def test_ranks_may_differ_in_path_and_strides(ranks, backend, dtype, tolerance):
 
     first, *others = ranks.run(3, body, backend=backend, check=True)
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo", "nccl", *backends.GPU_BACKENDS])
+def test_in_fp16_terms_may_overflow_where_their_sum_does_not(ranks, backend):
+    def body(comm):
+        def mine(x):
+            return x.chunk(2, -1)[comm.rank].to(comm.device)
+
+        def assert_near(out, expected):
+            assert out.dtype == torch.float16
+            assert_close(out.double().cpu(), expected, rtol=2e-3, atol=1)
+
+        # The ranks' terms are near 80,000 and -80,000. Every format holds these weights exactly.
+        weight = torch.tensor([8.0, -8.0]).repeat_interleave(32) * draw((16, 1), 0).sign()
+        packed = Weight(quantized.quantize(mine(weight).float(), "int4"), "int4")
+        weight, bias = weight.half(), draw(16, 1, torch.float16).mul(50).to(comm.device)
+        for rows in 3, 40:
+            x = (312 + 20 * draw((rows, 64), rows)).half()
+            whole = F.linear(x.double(), weight.double(), bias.double().cpu())
+            residual = bias.expand(rows, 16)
+            assert_near(tpcomm.linear_all_reduce(mine(x), mine(weight), bias), whole)
+            assert_near(tpcomm.linear_all_reduce(mine(x), mine(weight), None, residual), whole)
+            with torch.autocast(comm.device.type, torch.float16):
+                out = tpcomm.linear_reduce_scatter(mine(x).float(), mine(weight).float(), bias)
+            assert_near(out, whole.tensor_split(2)[comm.rank])
+            out = tpcomm.linear_all_reduce(mine(x), packed, bias)  # which may round x to 8 bits
+            assert_close(out.double().cpu(), whole, rtol=0, atol=300)
+            out = tpcomm.linear_all_reduce(leaf := mine(x).requires_grad_(), packed, bias)
+            assert_near(out.detach(), whole)
+            out.backward(torch.ones_like(out))
+            assert_close(leaf.grad, mine(weight).sum(0).expand_as(leaf))
+
+    backends.run(ranks, backend, 2, body)
 
 
 class Looking(TorchDispatchMode):

@@ -4,7 +4,14 @@
 device's own kernel where it has one for the operands, and by that definition otherwise.
 """
 
-from tpcomm.kernels.choice import cached_attention, linear, norm_linear, widen, widened_blocks
+from tpcomm.kernels.choice import (
+    cached_attention,
+    linear,
+    linear_in_fp32,
+    norm_linear,
+    widen,
+    widened_blocks,
+)
 from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
 
 __all__ = [
@@ -14,6 +21,7 @@ __all__ = [
     "Weight",
     "cached_attention",
     "linear",
+    "linear_in_fp32",
     "norm_linear",
     "widen",
     "widened_blocks",

@@ -5,6 +5,7 @@ gives a new contiguous tensor, or None, having done nothing, for operands that i
 The operands are plain tensors that need no gradient; see `definitions` for their shapes.
 """
 
+import math
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from tpcomm.kernels import blocks, cpu, cuda, definitions
 from tpcomm.kernels.operands import HeadNorms, Heads, Norm, Weight
+from tpcomm.torch_private import without_autocast
 
 _DEVICES: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
 
@@ -23,6 +25,23 @@ def linear(
 ) -> Tensor:
     """`definitions.linear`, for operands that are known to fit each other."""
     return _run("linear", weight, x, weight, bias, residual)
+
+
+def linear_in_fp32(x: Tensor, weight: Weight) -> Tensor:
+    """`linear` of fp16 operands, not rounded to fp16.
+
+    For a rank's term of a sum, which may lie beyond fp16's range although the sum does not.
+    """
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    with without_autocast():
+        products = [
+            torch.mm(rows, block.T, out_dtype=torch.float32)
+            if x.is_cuda
+            else rows.float() @ block.float().T
+            for _, block in widened_blocks(weight, x.dtype)
+        ]
+    out = products[0] if len(products) == 1 else torch.cat(products, 1)
+    return out.view(*x.shape[:-1], len(weight.values))
 
 
 def norm_linear(

@@ -21,13 +21,15 @@ from tpcomm.ops.matmul import (
     check_operand,
     check_stored_linear,
     contiguous,
-    local_linear,
     weight_grad,
 )
-from tpcomm.ops.quantized import is_trained_through
+from tpcomm.ops.quantized import is_trained_through, quantized_product
 from tpcomm.ops.recording import recordable
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.torch_private import in_autocast, without_autocast
+from tpcomm.transports.base import Transport
+
+_FEW_ROWS = 16  # the most that the devices' own matmuls take
 
 
 def linear_all_reduce(
@@ -59,7 +61,10 @@ def linear_all_reduce(
         check_given(x, stored.values)
     direct = runs_directly(x, stored.values, bias, residual)
     if is_trained_through(x, stored):
-        out = all_reduce(local_linear(x, stored, None), comm=comm)
+        (x,) = autocast(x)
+        check_stored_linear(x, stored, None)
+        term = quantized_product(x, stored, transposed=True, in_fp32=x.dtype is torch.float16)
+        out = all_reduce(term, comm=comm).to(x.dtype)
         out = out if bias is None else out + bias.to(out.dtype)
         return out if residual is None else out + residual
     if in_autocast():
@@ -115,17 +120,43 @@ def _linear_all_reduce(
         check_operand("residual", residual, (*rows, features), x)
         residual = contiguous(residual)
     out = transport.fused.linear_all_reduce(contiguous(x), weight, bias, residual)
-    if out is not None:
-        return out
+    if x.dtype is not torch.float16 or comm.size == 1:
+        return _sum_of_terms(x, weight, bias, residual, transport) if out is None else out
+    # A term that is rounded to fp16 may overflow. On the CPU, where fp32 terms are slow, the
+    # replicated sum tells all ranks whether one has. A GPU's host would have to wait for that sum.
+    if out is None and x.is_cpu:
+        out = _sum_of_terms(x, weight, bias, residual, transport)
+    if out is None or (x.is_cpu and not out.isfinite().all()):
+        out = _sum_of_fp32_terms(x, weight, bias, residual, transport)
+    return out
+
+
+def _sum_of_terms(
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None, transport: Transport
+) -> Tensor:
     # On a GPU each addition would be a launch, so rank 0's matmul makes them before the sum.
     # On the CPU they follow it, which rounds a large residual fewer times.
-    addends = (bias, residual) if x.is_cuda and comm.rank == 0 else ()
+    addends = (bias, residual) if x.is_cuda and transport.rank == 0 else ()
     out = kernels.linear(x, weight, *addends)
     transport.all_reduce(out, out, "sum")
     for addend in () if x.is_cuda else (bias, residual):
         if addend is not None:
             out += addend
     return out
+
+
+def _sum_of_fp32_terms(
+    x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None, transport: Transport
+) -> Tensor:
+    if weight.format != "dense" and x.numel() <= _FEW_ROWS * x.shape[-1]:
+        out = kernels.linear(x.float(), weight)  # which reads the weight as it is stored
+    else:
+        out = kernels.linear_in_fp32(x, weight)
+    transport.all_reduce(out, out, "sum")
+    for addend in bias, residual:
+        if addend is not None:
+            out += addend
+    return out.to(x.dtype)
 
 
 def _dense_linear_all_reduce(x: Tensor, weight: Tensor, *others: Any) -> Tensor:

@@ -230,6 +230,9 @@ def _linear_reduce_scatter(
 ) -> Tensor:
     fused = comm.transport_for(x).fused
     product_bytes = check_linear(x, weight, bias) * math.prod(x.shape[:-1]) * x.itemsize
+    if x.dtype is torch.float16 and comm.size > 1:
+        out = comm.reduce_scatter(kernels.linear_in_fp32(x, Weight(weight)), dim, sizes)
+        return (out if bias is None else out.add_(bias)).to(x.dtype)
     if fused.overlaps or _in_chunks(x, dim, product_bytes):
         parts = Parts.of_whole(x.shape, dim, sizes, comm.size)
         whole, rows = _to_rows(x, parts)

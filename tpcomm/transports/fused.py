@@ -23,7 +23,10 @@ class Fused:
     def linear_all_reduce(
         self, x: Tensor, weight: Weight, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor | None:
-        """x [..., k], weight [n, k], bias [n], residual [..., n], all of one dtype."""
+        """x [..., k], weight [n, k], bias [n], residual [..., n], all of one dtype.
+
+        On a GPU it rounds no term to fp16, in which one may overflow although the sum does not.
+        """
         return None
 
     def all_reduce_rms_norm(

@@ -47,6 +47,11 @@ def _fused_rms_norm_backward(grad, x, shape, inverse_rms, weight, wanted):
     return grad_x, (grad * normed).reshape(-1, *shape).sum(0).to(weight.dtype)
 
 
+@_one_launch
+def mm(x, matrix, out_dtype):
+    return x.to(out_dtype) @ matrix.to(out_dtype)
+
+
 def native_dropout(x, p, train):
     """The CPU has this op, but it takes no generator, and would ignore the GPU's seed."""
     kept = 1 if train is False else 1 - p
@@ -59,6 +64,7 @@ def install(aten_library):
     with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
         for op in (_fused_rms_norm, _fused_rms_norm_backward, native_dropout):
             _LIBRARY.impl(op.__name__, op, "CUDA")
+        _LIBRARY.impl("mm.dtype", mm, "CUDA")
     # Attention then takes its "math" form, which is made of simpler ops.
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)

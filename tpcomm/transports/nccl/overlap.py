@@ -43,6 +43,8 @@ class Overlap(Fused):
         # A quantised weight would have to be widened whole, or once for each chunk.
         if chunks < 2 or self._transport.size == 1 or weight.format != "dense":
             return None
+        if x.dtype is torch.float16:  # whose terms the caller sums in fp32
+            return None
         out, matrix = x.new_empty((*x.shape[:-1], n)), weight.values
         with self._joined() as first:
             blocks = out.view(rows, n).tensor_split(chunks)
