@@ -249,6 +249,8 @@ def _fit_shards(
                 _note_loaded(module, name, None)
             elif type(value.detach()) is Tensor and value.shape == layout.shape:
                 _note_loaded(module, name, value)
+            elif isinstance(value, WholeTensor) and value.is_loaded:  # no rank has seen it whole
+                _note_loaded(module, name, torch.empty(layout.shape, device="meta"))
         if not metadata.get("assign_to_params_buffers"):
             _ties.excuse(key, target, state, missing)
 

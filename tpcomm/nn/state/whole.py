@@ -63,6 +63,7 @@ class WholeTensor(Tensor):
 
     shard: Tensor
     place: Place
+    is_loaded = False  # torch.distributed.checkpoint has read into it
     __torch_function__ = torch_private.no_torch_function
 
     def __new__(cls, shard: Tensor, place: Place) -> "WholeTensor":
@@ -191,6 +192,7 @@ class WholeTensor(Tensor):
         return [ChunkStorageMetadata(offsets, values.shape) for offsets, values in held]
 
     def __create_chunk_list__(self) -> list[Any]:
+        self.is_loaded = True  # only a load asks
         return self._chunks(owned=False)
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
