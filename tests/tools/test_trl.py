@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import tpcomm
 from tests.tools.jobs import IDS, llama
 from tests.tools.test_trainers import assert_like, launch, sharded, tokenizer, with_lora
+from tpcomm.integrations.trl_configs import GIVEN_BATCH
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")]
 
@@ -195,6 +196,21 @@ def test_the_fused_head_gives_trls_values_and_gradients(ranks):
             assert_same_grads(model, whole, comm.rank, rtol=1e-4, atol=1e-5)
 
     ranks.run(2, body)
+
+
+def test_a_config_from_before_the_sharding_keeps_the_size_that_it_was_given(ranks, folder):
+    def body(comm):
+        sizes = [{}, {"steps_per_generation": 2}, *({"generation_batch_size": n} for n in (16, 32))]
+        configs = [config_for(kind, folder, **each) for kind in ("GRPO", "RLOO") for each in sizes]
+        if comm.size > 1:
+            unseen = copy.copy(configs[0])
+            del vars(unseen)[GIVEN_BATCH]  # as if it were older than the import of tpcomm
+            with pytest.raises(ValueError, match="before tpcomm was imported"):
+                tpcomm.prepare(unseen)
+            configs = [tpcomm.prepare(each) for each in configs]
+        return [(each.generation_batch_size, each.steps_per_generation) for each in configs]
+
+    assert launch(ranks, 2, body) == 2 * launch(ranks, 1, body)
 
 
 def test_what_one_process_refuses_or_nobody_has_compared_is_refused(ranks, folder):

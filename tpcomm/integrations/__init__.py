@@ -1,16 +1,19 @@
-"""Support for other libraries. Each module is imported only when its library is in use."""
+"""Support for other libraries. None of them is imported until it is in use."""
 
 import os
 from typing import Any, TypeVar
 
 import torch
 
+from tpcomm.integrations.trl_configs import watch_configs
 from tpcomm.nn.state.stepping import prepare_optimizer
 from tpcomm.resolve import CommLike, resolve
 from tpcomm.sharder.libraries import is_instance
 from tpcomm.sharder.styles import Plan
 
 Tool = TypeVar("Tool")
+
+watch_configs()
 
 
 def from_pretrained(

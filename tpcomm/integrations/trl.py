@@ -4,7 +4,6 @@ Their fused head is made right on shards in `sharder/trl.py`.
 """
 
 import sys
-import warnings
 from collections import deque
 from typing import Any
 
@@ -13,9 +12,9 @@ from transformers import set_seed
 from tpcomm.communicator import Communicator
 from tpcomm.integrations.extending import Mixin, extend, require_names
 from tpcomm.integrations.replicas import Replicas
+from tpcomm.integrations.trl_configs import GIVEN_BATCH
 from tpcomm.nn.layout import layouts, model_comm
 from tpcomm.sharder.convert import parallelize
-from tpcomm.sharder.library_hooks import GIVEN_GENERATION_BATCH
 from tpcomm.sharder.trl import KERNEL, KERNEL_MODULE
 
 # Those whose steps have been compared with one process's.
@@ -71,13 +70,24 @@ def fit_generation_batch(args: Any, replicas: Replicas) -> None:
     """Size the batch of completions for `replicas`, if `args` is a config of GRPO's or RLOO's.
 
     Raises:
-        ValueError: A batch would not hold whole groups of completions, which one process refuses.
+        ValueError: A batch would not hold whole groups of completions, or whole steps, which one
+            process refuses. Or it is not known which of its two sizes the config was given.
     """
     if not _generates(args):
         return
     steps, step_rows = args.steps_per_generation, args.per_device_train_batch_size * replicas.count
-    if given := vars(args).get(GIVEN_GENERATION_BATCH):  # a multiple, as the ranks' count is
-        steps = args.steps_per_generation = given // step_rows
+    if GIVEN_BATCH not in vars(args) and args.generation_batch_size != step_rows * steps:
+        raise ValueError(
+            f"this {type(args).__name__} has counted every rank as a process, and was built before "
+            "tpcomm was imported, so its generation_batch_size cannot be put right: build it later"
+        )
+    if given := vars(args).get(GIVEN_BATCH):
+        if given % step_rows:
+            raise ValueError(
+                f"generation_batch_size={given} must be a multiple of the {step_rows} rows that "
+                f"the {replicas.count} replicas take at a time"
+            )
+        steps = given // step_rows
     batches = [("train", step_rows * steps, args.num_generations)]
     if args.eval_strategy != "no":
         group = args.num_generations_eval or args.num_generations
@@ -89,17 +99,7 @@ def fit_generation_batch(args: Any, replicas: Replicas) -> None:
                 f"generations: the ranks that share a model count as one process, so raise "
                 f"per_device_{stage}_batch_size"
             )
-    # Of a config that is older than the sharding, it is not known which of the two it was given.
-    counted, fitted = args.generation_batch_size, step_rows * steps
-    is_open = GIVEN_GENERATION_BATCH not in vars(args) and steps != args.gradient_accumulation_steps
-    if is_open and counted != fitted and args.should_log:
-        warnings.warn(
-            f"generation_batch_size is now {fitted}, for steps_per_generation={steps}: the ranks "
-            f"that share a model count as one process. For {counted} completions at a time, give "
-            f"steps_per_generation={max(counted // step_rows, 1)} in its place.",
-            stacklevel=4,
-        )
-    args.generation_batch_size = fitted
+    args.steps_per_generation, args.generation_batch_size = steps, step_rows * steps
 
 
 def _shard_reference(trainer: Any, comm: Communicator) -> None:

@@ -1,16 +1,13 @@
-"""Hooks into peft and TRL, to see what they do with a model once it is sharded."""
+"""A hook into peft, to see what it does with a model once it is sharded."""
 
 import functools
 import sys
-from typing import Any
 
 from torch import nn
 
 from tpcomm.nn.guard.enabled import guard_is_wanted
 from tpcomm.nn.layout import recorded_layouts
 from tpcomm.sharder.libraries import is_instance
-
-GIVEN_GENERATION_BATCH = "_tpcomm_generation_batch_size"
 
 
 def _notice_peft(owner: nn.Module, name: str, model: nn.Module | None) -> None:
@@ -32,22 +29,7 @@ def _watch_for_peft() -> None:
     nn.modules.module.register_module_module_registration_hook(_notice_peft)
 
 
-@functools.cache
-def _note_generation_batch(config: Any) -> None:
-    """TRL's config derives one of two sizes from the other, and forgets which it was given."""
-    derive = config.__post_init__
-
-    def __post_init__(self: Any) -> None:
-        vars(self)[GIVEN_GENERATION_BATCH] = self.generation_batch_size
-        derive(self)
-
-    config.__post_init__ = __post_init__
-
-
 def watch_libraries() -> None:
-    """Install the hooks, unless that has been done."""
+    """Install the hook, unless that has been done."""
     if guard_is_wanted() or "peft" in sys.modules:
         _watch_for_peft()
-    for name in ("GRPO", "RLOO"):
-        if module := sys.modules.get(f"trl.trainer.{name.lower()}_config"):
-            _note_generation_batch(getattr(module, f"{name}Config"))
