@@ -92,6 +92,27 @@ def test_dcp_saves_whole_tensors_and_resumes_at_any_rank_count(ranks, tmp_path):
             assert_close(state, whole.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def test_repeating_weights_from_dcp_are_not_taken_for_equal_shards(ranks, tmp_path):
+    def body(comm):
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+        whole = mlp()
+        whole[0].weight.data[8:] = whole[0].weight.data[:8]
+        dcp.save(whole.state_dict(), checkpoint_id=tmp_path)
+        for load in nn.Module.load_state_dict, set_model_state_dict:
+            model = tpcomm.parallelize(mlp(1), PLAN, verify=False)
+            dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+            load(model, state)
+            assert_close(model(batch()), whole(batch()))
+        nn.init.uniform_(model[2].weight)
+        model.load_state_dict(model.state_dict())
+        with pytest.raises(tpcomm.MismatchError, match=r"same shard of 2\.weight"):
+            model(batch())
+
+    run_launched(ranks, 2, body, process_group=True)
+
+
 def test_dcp_without_a_process_group_is_refused(ranks, tmp_path):
     def body(comm):
         import torch.distributed.checkpoint as dcp
@@ -260,6 +281,20 @@ def test_a_slow_rank_is_awaited_though_a_third_waits_elsewhere(ranks):
         torch.distributed.barrier()
 
     run_launched(ranks, 3, body, process_group=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_a_slow_rank_is_awaited_though_it_has_closed_another_communicator(ranks, backend):
+    def body(comm):
+        model = tpcomm.parallelize(mlp(), PLAN, verify=False)
+        with comm.split(0) as other:
+            if comm.rank == 1:
+                other.close()
+                time.sleep(3.5)
+            assert_close(through_a_file(model.state_dict()), mlp().state_dict(), **EXACT)
+
+    ranks.run(2, body, backend=backend)
 
 
 @pytest.mark.slow
