@@ -441,9 +441,14 @@ class Communicator:
             for check in checks if raises and not self._transport.was_aborted() else ():
                 check()
 
-    def _pids_ahead(self) -> set[tuple[str, int]]:
-        ranks = self._transport.ranks_ahead() | self._dispatcher.cpu.ranks_ahead()
-        return {(self.group.members[rank].machine, self.group.members[rank].pid) for rank in ranks}
+    def _whereabouts(self) -> dict[registry.Process, registry.Whereabouts]:
+        transports = self._transport, self._dispatcher.cpu
+        ahead = {rank for each in transports for rank in each.ranks_ahead()}
+        gone = {rank for each in transports for rank in each.ranks_gone()}
+        return {
+            (each.machine, each.pid): "gone" if rank in gone else "ahead" if rank in ahead else None
+            for rank, each in enumerate(self.group.members)
+        }
 
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size}, {self.backend}, {self.device})"

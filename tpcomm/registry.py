@@ -4,7 +4,8 @@ import atexit
 import itertools
 import logging
 import os
-from typing import Any, Protocol
+from collections import defaultdict
+from typing import Any, Literal, Protocol
 
 from tpcomm._C import fail_at_exit
 from tpcomm.bootstrap import exit_status
@@ -12,6 +13,10 @@ from tpcomm.errors import CommError
 
 # For the calls in flight after `sys.exit`, whose status is unknown: it may well be a failure.
 EXIT_GRACE_SECONDS = 3.0
+
+Process = tuple[str, int]  # its machine and pid
+# A member has left a communicator, or waits in a collective that this rank has not begun.
+Whereabouts = Literal["gone", "ahead"] | None
 
 
 class Registered(Protocol):
@@ -21,7 +26,7 @@ class Registered(Protocol):
 
     def _disown(self) -> None: ...
 
-    def _pids_ahead(self) -> set[tuple[str, int]]: ...
+    def _whereabouts(self) -> dict[Process, Whereabouts]: ...
 
 
 default: Any = None  # the communicator of calls without `comm=`
@@ -55,9 +60,18 @@ def from_handle(handle: int) -> Any:
     return _open[handle]
 
 
-def processes_ahead() -> set[tuple[str, int]]:
-    """The machine and pid of each peer that has left an open communicator, or waits in one."""
-    return {process for comm in list(_open.values()) for process in comm._pids_ahead()}
+def processes_gone_on(comm: Registered) -> set[Process]:
+    """The peers that will not come to a collective of `comm`'s, or of torch.distributed's.
+
+    Such a peer waits in some communicator, or has left `comm` or all that it shares with this rank.
+    """
+    known = {each: each._whereabouts() for each in list(_open.values())}
+    seen = defaultdict(set)
+    for members in known.values():
+        for process, where in members.items():
+            seen[process].add(where)
+    left = {process for process, where in known.get(comm, {}).items() if where == "gone"}
+    return left | {each for each, places in seen.items() if "ahead" in places or places == {"gone"}}
 
 
 def offer_default(comm: Registered) -> None:

@@ -48,7 +48,7 @@ def roll_call(
     deadline = Deadline(comm.timeout)
     try:
         subjects = bounded(
-            lambda: _meet(store, rank, names, subject, deadline),
+            lambda: _meet(comm, store, rank, names, subject, deadline),
             deadline,
             f"{subject}: the store stopped answering",
         )
@@ -61,7 +61,12 @@ def roll_call(
 
 
 def _meet(
-    store: dist.Store, rank: int, names: list[str], subject: str, deadline: Deadline
+    comm: Communicator,
+    store: dist.Store,
+    rank: int,
+    names: list[str],
+    subject: str,
+    deadline: Deadline,
 ) -> dict[str, str]:
     """Each rank's subject, or none at all if this rank has withdrawn.
 
@@ -90,7 +95,7 @@ def _meet(
         if now != turn:
             return before
         missing = (name for other, name in enumerate(names) if str(other) not in present)
-        if waited > _GRACE_SECONDS and any(map(_has_gone_on, missing)):
+        if waited > _GRACE_SECONDS and any(_has_gone_on(name, comm) for name in missing):
             break
     now, _, before = update(withdraw)
     return before if now != turn else {}
@@ -100,12 +105,12 @@ def _name(rank_or_process: Any) -> str:
     return f"tpcomm/progress/{rank_or_process}"
 
 
-def _has_gone_on(name: str) -> bool:
+def _has_gone_on(name: str, comm: Communicator) -> bool:
     process, theirs = name, {}
     if dist.is_initialized() and default_store().check([name]):
         process, theirs = json.loads(default_store().get(name))
     behind = any(theirs.get(group, 0) > count for group, count in collectives_begun().items())
-    return behind or process in map(_name, registry.processes_ahead())
+    return behind or process in map(_name, registry.processes_gone_on(comm))
 
 
 def report_progress(comm: Communicator) -> None:

@@ -69,7 +69,7 @@ def test_a_hierarchy_that_has_failed_still_says_which_ranks_have_left(ranks):
     def body(comm):
         with pytest.raises(MismatchError):
             comm.all_reduce_(torch.ones(1 + comm.rank))
-        return comm._transport.ranks_ahead()
+        return comm._transport.ranks_gone()
 
     assert backends.run(ranks, "hierarchical", 2, body) == [{1}, {0}]
 

@@ -151,7 +151,11 @@ class Transport(ABC):
         return torch.cuda.Stream(device, priority=-1)
 
     def ranks_ahead(self) -> set[int]:
-        """The ranks known to have left, or to wait in a collective that this one has not begun."""
+        """The ranks known to have begun a collective that this one has not."""
+        return set()
+
+    def ranks_gone(self) -> set[int]:
+        """The ranks known to have closed, failed or died."""
         return set()
 
     def raise_if_failed(self) -> None:  # noqa: B027

@@ -112,11 +112,15 @@ class FailureDetector:
         return self.alarm
 
     def ranks_ahead(self) -> set[int]:
-        """The peers that have left, or have asked about a collective that this rank lacks."""
+        """The peers that have asked about a collective that this rank lacks."""
         begun = last.number if (last := self._entry(None, 0)) else 0
         with self._lock:
-            ahead = {peer for peer, note in self._progress.items() if note.begun[0] > begun}
-            return ahead.union(self._last_notes, filter(self.is_dead, self._peers))
+            return {peer for peer, note in self._progress.items() if note.begun[0] > begun}
+
+    def ranks_gone(self) -> set[int]:
+        """The peers that have left or died."""
+        with self._lock:
+            return {*filter(self.is_dead, self._peers), *self._last_notes}
 
     def is_dead(self, peer: int) -> bool:
         """Whether `peer` is known to have ended without a last note."""

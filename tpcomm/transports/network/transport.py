@@ -209,6 +209,9 @@ class NetworkTransport(Transport):
     def ranks_ahead(self) -> set[int]:
         return self._detector.ranks_ahead()
 
+    def ranks_gone(self) -> set[int]:
+        return self._detector.ranks_gone()
+
     def raise_if_failed(self) -> None:
         if failure := self._failure or self._intrusion:
             raise failed_earlier(failure)

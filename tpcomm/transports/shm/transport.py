@@ -104,9 +104,11 @@ class ShmTransport(Transport):
 
     def ranks_ahead(self) -> set[int]:
         team = self._team
-        if isinstance(team, _Closed):
-            return set()
-        return {peer for peer in range(self.size) if team.is_ahead(peer) or team.has_left(peer)}
+        return set() if isinstance(team, _Closed) else set(filter(team.is_ahead, range(self.size)))
+
+    def ranks_gone(self) -> set[int]:
+        team = self._team
+        return set() if isinstance(team, _Closed) else set(filter(team.has_left, range(self.size)))
 
     def agree(self, call: Call) -> None:
         """A barrier at which the ranks compare `call`."""
