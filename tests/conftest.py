@@ -27,11 +27,11 @@ def ranks():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """The cases on the mpi backend need mpirun, and those on two hosts need root."""
+    """Cases on mpi need mpirun, those on two hosts root, and those on the CUDA shim its build."""
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        on_mpi = any(isinstance(value, str) and value == "mpi" for value in values)
-        if on_mpi or item.path.parent.name == "hosts":
+        words = {value for value in values if isinstance(value, str)}
+        if words & {"mpi", "peer"} or item.path.parent.name == "hosts":
             item.add_marker(pytest.mark.slow)
 
 

@@ -30,6 +30,7 @@ def wait_until(condition, limit=120, pause=0.02):
 
 def _main(folder, arguments, pickled):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     for descriptor, name in enumerate(["in", "out", "err"]):
         os.dup2(os.open(folder / name, os.O_RDWR | os.O_CREAT | os.O_APPEND), descriptor)
     body, prepare, env = cloudpickle.loads(pickled)

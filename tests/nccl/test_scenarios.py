@@ -9,6 +9,8 @@ import pytest
 from tests import compiler
 from tests.nccl import host_library
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 SCENARIOS = re.findall(r"^ +SCENARIO\((\w+)\),$", (HERE / "scenarios.cpp").read_text(), re.M)
 

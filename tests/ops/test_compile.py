@@ -83,6 +83,7 @@ def test_calls_are_not_dropped_merged_or_moved_when_graphs_differ(ranks, backend
     assert ranks.run(2, body, check=True) == [[[3, 3], [1, 1, 2, 2], [3], [3]], [[3]]]
 
 
+@pytest.mark.slow
 def test_ranks_share_a_compile_cache_though_their_shapes_differ(tmp_path):
     def body(rank, start):
         comm = start()  # in new processes, whose communicators have one handle

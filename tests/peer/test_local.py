@@ -11,6 +11,8 @@ from tpcomm import _C
 from tpcomm.bench import machine, peer_kernels
 from tpcomm.kernels import Weight, quantized
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def shim(monkeypatch):

@@ -26,6 +26,8 @@ from tpcomm.transports.peer import check as peer_check
 from tpcomm.transports.peer import release
 from tpcomm.transports.peer.transport import PeerTransport
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def run(request):
