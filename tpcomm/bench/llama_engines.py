@@ -55,7 +55,7 @@ class Engine(ABC):
 class Own(Engine):
     def __init__(self, model: Llama) -> None:
         self._model, self._sizes = model, model.lm_head.split.sizes
-        self._choose = Sampler(model.comm, self._sizes, 0, None, None, None).best_of
+        self._sampler = Sampler(model.comm, self._sizes, 0, None, None, None)
 
     def logits(self, ids: Tensor) -> Tensor:
         with contextlib.closing(Decoder(self._model, *ids.shape)) as decoder:
@@ -95,6 +95,10 @@ class Own(Engine):
 
     def step(self, tokens: list[int]) -> None:
         self._choose(self._decoder.step(tokens))
+
+    def _choose(self, candidates: Tensor) -> list[int]:
+        self._model.comm.synchronize(messages=False)  # unlike tolist, it has a deadline
+        return self._sampler.tokens(candidates.tolist())
 
     def drop_context(self) -> None:
         self._decoder.close()

@@ -92,11 +92,6 @@ class Sampler:
             tokens.append(int(token) if finite else _NOT_FINITE)
         return _checked(tokens)
 
-    def best_of(self, candidates: Tensor) -> list[int]:
-        """The greedy `tokens` of `best_candidates`, once all of this rank's work is done."""
-        self._comm.synchronize(messages=False)  # unlike tolist, it has a deadline
-        return self.tokens(candidates.tolist())
-
     def _draw(self, logits: Tensor, uniform: Tensor) -> Tensor:
         best = logits.amax(dim=1, keepdim=True)
         weights = ((logits - best) / self._temperature).exp()
