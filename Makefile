@@ -70,13 +70,15 @@ check-installs: .venv/dev
 check-torch-versions: .venv/dev
 	$(BIN)/python scripts/check_torch_versions.py $(ARGS)
 
-# The tests of tokenizers and chat templates, on the oldest transformers that pyproject.toml allows.
-OLDEST_TRANSFORMERS = $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+# The tests of loading, tokenizers and chat templates, on the oldest transformers and gguf that the
+# llama extra allows.
+oldest = $(1)==$(shell sed -n 's/^llama = .*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 check-oldest-transformers: .venv/dev .venv/built
 	$(BIN)/pip install $(PIP_OPTIONS) --no-deps --upgrade --target .venv/oldest \
-		transformers==$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=.venv/oldest $(BIN)/pytest tests/generate tests/llama/test_files.py \
-		tests/finetune/test_data.py tests/finetune/test_templates.py $(ARGS)
+		$(call oldest,transformers) $(call oldest,gguf)
+	PYTHONPATH=.venv/oldest $(PYTEST) -m 'not slow' tests/generate tests/models \
+		tests/llama/test_files.py tests/llama/test_gguf.py tests/finetune/test_data.py \
+		tests/finetune/test_templates.py $(ARGS)
 
 # Uses the Python and torch that it finds, and no network.
 gpu-check:
