@@ -31,7 +31,9 @@ def write_gguf(folder, path, type_of=lambda name: "F32", change=lambda writer: N
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     _add_tokenizer(writer, folder)
+    usual, writer.kv_data[0] = writer.kv_data[0], {}  # gguf 0.17 refuses a key's second value
     change(writer)
+    writer.kv_data[0] = usual | writer.kv_data[0]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     if config["model_type"] == "qwen3":
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])

@@ -22,6 +22,19 @@ MASK = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
+def marks_its_layers():
+    """Older versions of transformers do so only beside the optional `kernels` package."""
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return hasattr(LlamaRMSNorm, "kernel_layer_name")
+
+
+@pytest.fixture
+def marked_layers():
+    if not marks_its_layers():
+        pytest.skip("needs a transformers that marks the layers which kernels may replace")
+
+
 def pair(kind="llama", **changes):
     whole = tiny_model(kind, **UNEQUAL | changes, num_hidden_layers=2)
     return tpcomm.parallelize(copy.deepcopy(whole)), whole
@@ -68,8 +81,9 @@ def test_ways_to_generate(ranks, kind):
         model, whole = pair(kind, **({"sliding_window": None} if kind == "phi3" else {}))
         with served_calls() as counts:
             out, _ = assert_same_text(model, whole)
-        assert counts["attention"] == 2 * 5 and counts["linear"] and counts["rms_norm"]
-        assert counts["rotate"] == (0 if kind == "phi3" else 2 * 2 * 5)
+        assert counts["attention"] == 2 * 5 and counts["linear"]
+        if marks_its_layers():
+            assert counts["rms_norm"] and counts["rotate"] == (0 if kind == "phi3" else 2 * 2 * 5)
         assert [layer.keys.shape[1] for layer in cache_of(out).layers] == [2, 2]
         for options in (
             {"num_beams": 3},
@@ -169,7 +183,7 @@ def test_a_users_attention_hooks_and_patches_are_respected(ranks):
     ranks.run(2, body)
 
 
-def test_a_model_that_the_fast_path_would_change_goes_without(ranks):
+def test_a_model_that_the_fast_path_would_change_goes_without(ranks, marked_layers):
     def body(comm):
         from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -188,7 +202,7 @@ def test_a_model_that_the_fast_path_would_change_goes_without(ranks):
     ranks.run(2, body)
 
 
-def test_the_check_runs_a_model_whose_kernels_are_for_a_gpu(ranks):
+def test_the_check_runs_a_model_whose_kernels_are_for_a_gpu(ranks, marked_layers):
     def body(comm):
         def for_a_gpu(self, *args, **kwargs):
             raise NotImplementedError("this kernel has no code for the CPU")
