@@ -237,6 +237,17 @@ def hook_table(module: torch.nn.Module, kind: str) -> dict[int, Any]:
     return _module_attribute(module, f"_{kind}_hooks")
 
 
+def store_hooks_in_order(module: torch.nn.Module, kind: str) -> None:
+    """Call it after `prepend=True`, which reorders an `OrderedDict` but not the dict beneath it.
+
+    torch 2.11 compiles hooks in the first order, and finds them for its guards in the second.
+    """
+    table = hook_table(module, kind)
+    hooks = list(table.items())
+    table.clear()
+    table.update(hooks)
+
+
 def gradient_hooks(x: Tensor) -> dict[int, Callable]:
     """The live table of the hooks that `Tensor.register_hook` has added."""
     return getattr(x, "_backward_hooks", None) or {}

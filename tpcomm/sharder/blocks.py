@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from tpcomm import ops
 from tpcomm.communicator import Communicator
-from tpcomm.torch_private import hook_table
+from tpcomm.torch_private import hook_table, store_hooks_in_order
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Block:
             module.register_forward_pre_hook(partial(_enter, comm), with_kwargs=True)
         if self.reduce_output:  # first, so that other hooks see the whole output
             module.register_forward_hook(partial(_leave, comm), prepend=True)
+            store_hooks_in_order(module, "forward")
 
 
 def wrap_entry(module: nn.Module, wrapper: Callable) -> bool:

@@ -28,7 +28,12 @@ from tpcomm.sharder.plan import enclosing
 from tpcomm.sharder.styles import Style
 from tpcomm.sharder.trial import drawn, replace_tensors, skeleton, trial
 from tpcomm.sharder.verify import CannotRunError, WrongPlanError, compare_runs, floats_in
-from tpcomm.torch_private import in_dispatch_mode, in_functorch, mapped_tensors
+from tpcomm.torch_private import (
+    in_dispatch_mode,
+    in_functorch,
+    mapped_tensors,
+    store_hooks_in_order,
+)
 
 # Options with which a layer relies on code outside its block.
 _NOT_ALONE = {"sum_input_grad": False, "reduce_output": False, "sequence_parallel": True}
@@ -121,6 +126,7 @@ class BlockCheck:
 
     def attach(self, module: nn.Module) -> None:
         self._handle = module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
+        store_hooks_in_order(module, "forward_pre")
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}

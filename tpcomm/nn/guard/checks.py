@@ -12,7 +12,7 @@ from tpcomm.nn.guard.enabled import guard_is_wanted, this_thread
 from tpcomm.nn.guard.structure import Outline
 from tpcomm.nn.guard.watches import Entry, Guarded, Watch, on_entry
 from tpcomm.nn.state.models import add_holder, split_layouts
-from tpcomm.torch_private import hook_table
+from tpcomm.torch_private import hook_table, store_hooks_in_order
 
 
 def watch_for(layer: nn.Module, comm: Communicator) -> Watch | None:
@@ -60,6 +60,7 @@ def protect(model: nn.Module, comm: Communicator, *, entries: bool = True, **set
             entry.widths = None if path else _widths(layers, comm)
             if on_entry not in hook_table(module, "forward_pre").values():
                 module.register_forward_pre_hook(on_entry, prepend=True, with_kwargs=True)
+                store_hooks_in_order(module, "forward_pre")
                 module.register_load_state_dict_post_hook(_note_load)
         if path in layers:
             watch = layers[path]["_watch"] = Watch(module, comm, whole) if path in watched else None

@@ -73,7 +73,10 @@ def _lean_forward(module: Any) -> Callable | None:
     name = private.kernel_name(module)
     if name == "RMSNorm" and kind.forward.__module__.startswith("transformers."):
         return partial(_rms_norm, module, parameter_table(module))
-    return MethodType(partial(_rotate, module), module) if name == "rotary_pos_emb" else None
+    if name != "rotary_pos_emb":
+        return None
+    # torch 2.11 compiles no method that is made of a `partial`.
+    return MethodType(lambda *args, **kwargs: _rotate(module, *args, **kwargs), module)
 
 
 def _unobserved() -> bool:
