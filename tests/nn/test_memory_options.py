@@ -133,6 +133,7 @@ def test_checkpointing_copies_and_autocast(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.11 cannot trace the overrides")
 def test_compiled(ranks):
     def body(comm):
         whole, model = tiny(), tpcomm.parallelize(tiny(), **BOTH, verify=False)
